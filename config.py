@@ -84,7 +84,8 @@ class Recipe:
     clients: int = setting(3, "number of sites", within=(1, 100))
     validation: float = setting(0.2, "share of each class that a site sets aside", within=(0, 0.5))
     fps: float = setting(
-        3.0, "frames a second; for screen, of frame folders", within=(0.01, 120), roles="all server screen"
+        3.0, "frames a second; for screen, of footage that states none", within=(0.01, 120),
+        roles="all server screen"
     )
     frames: int = setting(20, "frames in a clip", within=(1, 128))
     stride: int = setting(2, "temporal stride within a clip", within=(1, 32))
@@ -185,6 +186,7 @@ class Options:
     rule: str = setting("conformal", "what to send", of=("conformal", "fixed", "sensitive"), roles="screen")
     watch: bool = setting(False, "keep following the folders", roles="screen")
     settle: float = setting(10.0, "seconds that a watched file must rest", within=(0, 86400), roles="screen")
+    keep_days: float = setting(30.0, "until an event's pictures go", within=(0, math.inf), roles="screen")
 
     def __post_init__(self) -> None:
         check_ranges(self)

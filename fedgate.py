@@ -4,7 +4,7 @@
 --role server   FedAvg rounds, then the VLM service
 --role client   a site that trains on its own footage
 --role screen   gate new footage in PATH..., and send frames of what is flagged
---role report   rebuild the tables and figures from prediction files
+--role report   report on the predictions of a run, or on the events of a screener
 """
 
 from pathlib import Path
@@ -16,14 +16,14 @@ from fedgate.config import Options, configure
 from fedgate.runtime import command, machine
 
 if TYPE_CHECKING:
-    from fedgate.nodes.judge import Gate
+    from fedgate.screening.judge import Gate
 
 
 def load(
     model: str | Path, rule: str = "conformal", device: str = "auto", precision: str = "auto"
 ) -> "Gate":
     """A saved gate, for use from Python: `load("model.safetensors").judge("clip.mp4")`."""
-    from fedgate.nodes.judge import Gate
+    from fedgate.screening.judge import Gate
 
     options = Options(rule=rule, device=device, precision=precision)
     return Gate(Path(model).read_bytes(), model, machine.hardware(options), options.rule)
@@ -44,9 +44,15 @@ def run(role: str, preset: str, paths: list[str], given: dict[str, Any]) -> None
 
         client.run(configure(preset, **given).options)
     elif role == "screen":
-        from fedgate.nodes import screen
+        from fedgate.screening import run as screening
 
-        screen.run(paths, configure(preset, **given).options, given.get("fps"))
+        screening.run(paths, configure(preset, **given).options, given.get("fps"))
+    elif (given["out"] / "decisions.jsonl").exists() and not (
+        given["out"] / "predictions"
+    ).exists():
+        from fedgate.screening import report as events
+
+        events.build(given["out"])
     else:
         from fedgate.experiment import report
 

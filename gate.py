@@ -7,10 +7,9 @@ A gate's figures are log odds, z_anomaly - z_normal. Its score p is their sigmoi
 """
 
 import itertools
-import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,19 +18,18 @@ from torch import nn
 from tqdm import tqdm
 
 from . import clips
-from .blank import blank_frames
 from .config import ANOMALY, NORMAL, Recipe
 from .model import for_scoring
 from .partition import Video
 from .precision import Hardware
 
+T = TypeVar("T")
 MAX_BATCH = 8  # windows that are scored at once, and so held in memory
 
 
 class Window(NamedTuple):
     frames: range
     logits: list[float]  # one for each class
-    blank: Sequence[int] = ()  # the frames of its clip that show nothing
 
     @property
     def log_odds(self) -> float:
@@ -48,12 +46,16 @@ def score_windows(
         if not batch:
             return
         windows, pixels = zip(*batch, strict=True)
-        x = clips.to_input(np.stack(pixels), recipe, hardware.device)
-        with torch.inference_mode(), hardware.autocast():
-            logits = model(x)  # (B, C)
-        for window, clip, its_logits in zip(windows, pixels, logits.tolist(), strict=True):
-            frame_numbers = clips.positions(window.stop, window.start, recipe)
-            yield Window(window, its_logits, frame_numbers[blank_frames(clip)].tolist())
+        logits = logits_of(model, np.stack(pixels), recipe, hardware)
+        yield from map(Window, windows, logits.tolist())
+
+
+def logits_of(model: nn.Module, pixels: ndarray, recipe: Recipe, hardware: Hardware) -> ndarray:
+    """(B, T, 64, 64, 3) uint8 -> (B, C)."""
+    with torch.inference_mode():
+        x = clips.to_input(pixels, recipe, hardware.device)
+        with hardware.autocast():
+            return model(x).cpu().double().numpy()
 
 
 def score_videos(
@@ -75,25 +77,16 @@ def mean_log_odds(windows: list[Window]) -> float:
     return float(logits[ANOMALY] - logits[NORMAL])
 
 
-def stretches(windows: Iterable[Window], recipe: Recipe) -> Iterator[list[Window]]:
-    """Every run of --segment windows, sliding by one, so that some stretch holds a short event alone.
-
-    Windows that show nothing are in no stretch. Where there are fewer in a row, they make a shorter one.
-    """
-
-    def shows_something(window: Window) -> bool:
-        return len(window.blank) < recipe.frames
-
-    for seen, run in itertools.groupby(windows, shows_something):
-        if seen:
-            stretch = deque(itertools.islice(run, recipe.segment))
-            yield list(stretch)
-            for window in run:
-                stretch.popleft()
-                stretch.append(window)
-                yield list(stretch)
+def stretches(windows: Iterable[T], length: int) -> Iterator[list[T]]:
+    """Every run of this many, sliding by one. Fewer windows make one shorter stretch."""
+    remaining = iter(windows)
+    stretch = deque(itertools.islice(remaining, length), maxlen=length)
+    yield list(stretch)
+    for window in remaining:
+        stretch.append(window)
+        yield list(stretch)
 
 
 def highest_log_odds(windows: list[Window], recipe: Recipe) -> float:
-    """Screening's pooling. NaN for a video that shows nothing, which no rule keeps."""
-    return max((mean_log_odds(stretch) for stretch in stretches(windows, recipe)), default=math.nan)
+    """Screening's pooling."""
+    return max(mean_log_odds(stretch) for stretch in stretches(windows, recipe.segment))

@@ -66,8 +66,9 @@ BACKBONE: Network = LiteCNN3D  # what every training uses: put your own network 
 
 def new_model(recipe: Recipe, hardware: Hardware, network: Network = BACKBONE) -> nn.Module:
     """The same first weights on every machine."""
-    torch.manual_seed(recipe.seed)
-    return network(len(recipe.outputs)).to(hardware.device)
+    with torch.random.fork_rng(devices=[]):  # the caller's own random numbers go on as they were
+        torch.default_generator.manual_seed(recipe.seed)
+        return network(len(recipe.outputs)).to(hardware.device)
 
 
 def weights_of(model: nn.Module) -> Weights:

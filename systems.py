@@ -164,5 +164,7 @@ def with_answers(p: ndarray, answers: ndarray) -> ndarray:  # (N, C)
 
 
 def frames_to_send(windows: list[Window], rules: Rules, policy: Policy) -> list[int]:
-    scores = rules.score([window.log_odds for window in windows])
-    return vlm.choose_frames([window.frames for window in windows], scores, policy)
+    scores = np.zeros(windows[-1].frames.stop)
+    for window in windows:
+        scores[window.frames] += rules.score(window.log_odds)
+    return vlm.choose_frames(scores, policy)

@@ -60,14 +60,9 @@ def even_frames(length: int, policy: Policy) -> list[int]:
     return spread_by(np.ones(length), policy).tolist()
 
 
-def choose_frames(windows: list[range], scores: ndarray, policy: Policy) -> list[int]:
-    """The same within flagged windows. --vlm-focus takes more where the gate's scores are high."""
-    first = windows[0].start
-    weights = np.ones(windows[-1].stop - first)
-    if policy.vlm_focus:
-        for window, score in zip(windows, scores, strict=True):
-            weights[window.start - first : window.stop - first] += 20 * score
-    return (first + spread_by(weights, policy)).tolist()
+def choose_frames(scores: ndarray, policy: Policy) -> list[int]:
+    """The same of flagged frames. --vlm-focus takes more where the gate's scores are high."""
+    return spread_by(1 + 20 * scores * policy.vlm_focus, policy).tolist()
 
 
 def spread_by(weights: ndarray, policy: Policy) -> ndarray:

@@ -215,10 +215,10 @@ def test():
     table(["gate", "AUC", "by draw", "missed", "false alarms", "most decisions changed"], rows())
 
 
-def write_video(path, frames):
+def write_video(path, frames, rate=10):
     with av.open(str(path), "w") as file:
         stream = file.add_stream(
-            "libx264", 10, {"crf": "18", "preset": "veryfast"}, width=160, height=120
+            "libx264", rate, {"crf": "18", "preset": "veryfast"}, width=160, height=120
         )
         for frame in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
@@ -235,8 +235,8 @@ def screening(*gates):
 
     def frames(path):
         return [
-            np.asarray(picture.resize((160, 120)))
-            for picture in Reading(Source(path), 10).pictures()
+            np.asarray(shot.picture.resize((160, 120)))
+            for shot in Reading(Source(path), 10).shots()
         ]
 
     def still(frame, count):
@@ -292,7 +292,36 @@ def screening(*gates):
         "alarms an hour",
         "minutes",
     ]
-    table(header, map(row, gates or sorted(OUT.glob("gate-*.safetensors"))))
+    gates = gates or sorted(OUT.glob("gate-*.safetensors"))
+    table(header, map(row, gates))
+
+    def dimmed(clip, light, noise=0):
+        noisy = np.array(clip) * light + rng.normal(0, noise, (len(clip), 120, 160, 1))
+        return np.clip(noisy.round(), 0, 255).astype(np.uint8)
+
+    cameras = {  # each one's frames, and their rate
+        "as they are": lambda clip: (clip, 10),
+        **{f"brightness {k}": lambda clip, k=k: (dimmed(clip, k), 10) for k in (0.3, 0.15, 0.08)},
+        "0.15, with noise of 2 grey levels": lambda clip: (dimmed(clip, 0.15, 2), 10),
+        "red light": lambda clip: (dimmed(clip, [1, 0, 0]), 10),
+        "2 fps": lambda clip: (clip[::5], 2),
+        "1 fps": lambda clip: (clip[::10], 1),
+    }
+
+    def camera_row(name):
+        for path in fights + calm:
+            write_video(folder / f"camera-{path.name}", *cameras[name](frames(path)))
+        sent = [
+            [judge(folder / f"camera-{path.name}").send for path in fights + calm]
+            for judge in judges
+        ]
+        kept = ~np.array(sent)  # (gates, clips)
+        counts = kept[:, : len(fights)].sum(1), kept[:, len(fights) :].sum(1)
+        return [name, *(" ".join(map(str, by_gate)) for by_gate in counts)]
+
+    print()
+    judges = [fedgate.load(file).judge for file in gates]
+    table(["footage", "fights missed, by gate", "calm clips kept"], map(camera_row, cameras))
 
 
 if __name__ == "__main__":

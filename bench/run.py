@@ -4,6 +4,7 @@ python bench/run.py [--json FILE] [NAME...]
 """
 
 import argparse
+import contextlib
 import json
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -200,11 +202,10 @@ def screen(ours: bool, preset: str) -> float:
     if not ours:
         return median_time(decode, 2)
     from fedgate.model import new_model, weights_of
-    from fedgate.nodes.arrivals import Arrivals
-    from fedgate.nodes.screen import Screener
     from fedgate.precision import CPU
     from fedgate.routing import Rules
     from fedgate.runtime.models import SavedModel
+    from fedgate.screening import run as screening
 
     gate = Path("gate.safetensors")
     recipe, policy, options = configure(
@@ -213,10 +214,12 @@ def screen(ours: bool, preset: str) -> float:
     gate.write_bytes(
         SavedModel(weights_of(new_model(recipe, CPU)), recipe, policy, Rules(0.0)).pack()
     )
-    screener, arrivals = Screener(options, None, None), Arrivals([Path("long.mp4")], 0)
-    screener.courier = True  # so its frames go to the outbox, where they stay
-    arrivals.scan()
-    return median_time(lambda: screener.judge(screener.gate, *arrivals.present.values()), 2)
+
+    def anew() -> None:
+        with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(None):
+            screening.run(["long.mp4"], replace(options, out=Path(out)))
+
+    return median_time(anew, 2)
 
 
 def measure(name: str, side: str) -> float:

@@ -136,10 +136,7 @@ def test_model(
     def score() -> list[list[list]]:
         model = models.restore(saved.weights, saved.recipe, hardware, network)
         videos = gate.score_videos(model, test.videos, saved.recipe, hardware)
-        return [
-            [[w.frames.start, w.frames.stop, w.logits, w.blank] for w in windows]
-            for windows in videos
-        ]
+        return [[[w.frames.start, w.frames.stop, w.logits] for w in windows] for windows in videos]
 
     model_hash = models.digest(saved.weights, asdict(saved.recipe))
     name = storage.fingerprint(

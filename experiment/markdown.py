@@ -1,9 +1,8 @@
 """Words, numbers and tables, for report.md and for the terminal."""
 
 import math
-import re
 
-from ..runtime.terminal import printable
+from ..runtime import tables
 
 TITLES = {
     "f1": "F1",
@@ -17,11 +16,6 @@ TITLES = {
 }
 
 
-def text(words: str) -> str:
-    """A user's words, with nothing left that Markdown would act on."""
-    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", printable(" ".join(words.split())))
-
-
 def number(value: float | None, interval: list[float] | None = None) -> str:
     if value is None or math.isnan(value):
         return "–"
@@ -33,6 +27,4 @@ def number(value: float | None, interval: list[float] | None = None) -> str:
 def table(title: str, header: list[str], rows: list[list], note: str = "") -> str:
     if not rows:
         return f"## {title}\n\nNot run."
-    lines = [[TITLES.get(name) or text(name) for name in header], ["---"] * len(header), *rows]
-    body = "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
-    return f"## {title}\n\n{body}\n\n{note}".strip()
+    return tables.table(title, [TITLES.get(name, name) for name in header], rows, note)

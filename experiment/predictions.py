@@ -1,8 +1,5 @@
 """A system's predictions as a CSV file, and the scores of its windows as another."""
 
-import csv
-import io
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,26 +9,16 @@ from ..config import GATE_CLASSES, NORMAL, Classes, Refusal
 from ..footage import tables
 from ..metrics import NO_LABEL
 from ..partition import Video
+from ..runtime.tables import as_csv
 from ..systems import SCREENING, Predictions, Tested
 
 RULES = ["sensitive", *SCREENING.values()]  # that have a column sent_<rule>
 
 
-def as_csv(rows: Iterable[Sequence]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue()
-
-
-def as_text(name: str) -> str:
-    """A spreadsheet would run a name that starts like a formula."""
-    return f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name
-
-
 def predictions_csv(p: Predictions) -> str:
     names = np.array(p.classes.names)
     columns = {
-        "video": np.array([as_text(name) for name in p.videos]),
+        "video": np.array(p.videos),
         "label": names[p.label],
         "predicted": np.where(p.predicted == NO_LABEL, "", names[p.predicted]),
         "sent": p.sent.astype(int),
@@ -58,7 +45,7 @@ def windows_csv(videos: list[Video], model: Tested, classes: Classes | None) -> 
                 scores = np.exp(window.logits - np.logaddexp.reduce(window.logits))
             else:
                 scores = model.rules.score([window.log_odds])
-            rows.append([as_text(video.name), round(start, 3), round(end, 3), *scores.round(6)])
+            rows.append([video.name, round(start, 3), round(end, 3), *scores.round(6)])
     return as_csv(rows)
 
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from ..config import ANOMALY, SMALL_VLM, Refusal, flag, public_name
 from ..runtime import storage
+from ..runtime.tables import markdown as text
 from ..runtime.terminal import printable
 from ..systems import Predictions
 from . import folder, paper, predictions, results
 from .folder import Job, Run
-from .markdown import TITLES, number, table, text
+from .markdown import TITLES, number, table
 
 
 def introduction(run: Run) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import SYSTEMS, Recipe, Refusal, Settings, configure, differences
-from ..footage import cache, dataset, lists, reader, synthetic
+from ..footage import cache, dataset, lists, synthetic
 from ..footage.dataset import Found
 from ..model import BACKBONE
 from ..nodes.client import with_own_folders
@@ -41,7 +41,7 @@ def second_stage(found: list[Found], settings: Settings, hardware: Hardware) -> 
 
     @lru_cache(maxsize=2000)  # several systems send the same frames
     def read(name: str, frames: tuple[int, ...]) -> Stills:
-        return reader.read_stills(sources[name], recipe.fps, list(frames), policy.vlm_size)
+        return cache.read_stills(sources[name], recipe.fps, list(frames), policy.vlm_size)
 
     def stills(video: Video, frames: list[int]) -> Stills:
         return read(video.name, tuple(frames))

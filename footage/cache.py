@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,10 +26,13 @@ from ..partition import Video
 from ..runtime import processes
 from ..runtime.storage import atomic, fingerprint
 from ..runtime.terminal import Notes
+from ..vlm import Stills
 from . import reader
+from .account import MAX_HOURS, Spans, total
 from .dataset import Found
 from .listing import Source
-from .reader import SIDE, Gaps
+from .reader import SIDE
+from .video import declared_length, open_container
 
 FRAME_BYTES = SIDE * SIDE * 3
 
@@ -38,7 +42,7 @@ class Label(NamedTuple):
     digest: str  # their SHA-256
     file: str  # the source's first, and its modification time then
     modified: int
-    gaps: Gaps
+    gaps: Spans
     remark: str  # on what could not be read
 
 
@@ -49,21 +53,17 @@ def content_hash(videos: list[Video]) -> str:
 
 def decode(source: Source, fps: float, file: Path) -> Label | Refusal:
     reading, digest, frames = reader.Reading(source, fps), hashlib.sha256(), 0
-    first = os.path.abspath(source.files()[0])
+    first, account = os.path.abspath(source.files()[0]), reading.account
     try:
         with atomic(file) as out:
-            for picture in reading.pictures():
-                frame = reader.small(picture)
-                out.write(frame.data)
-                digest.update(frame.data)
-                frames += 1
-            account = reading.account
-            if account.doubt == reader.CHANGED:
-                raise Refusal(f"cannot read {source.path}: {account.doubt}")
-            unseen = sum(
-                end - start for start, end in reader.joined(account.gaps + account.damaged)
-            )
-            remark = account.doubt or (
+            for shot in reading.shots():
+                out.write(shot.small.tobytes() * shot.times)
+                digest.update(shot.small.tobytes() * shot.times)
+                frames += shot.times
+            if account.shortfall():
+                raise Refusal(f"cannot read {source.path}: {account.shortfall()}")
+            unseen = total(account.unseen)
+            remark = account.remark or (
                 f"{unseen:.1f} s of it are lost or damaged" if unseen else ""
             )
             label = Label(
@@ -74,6 +74,20 @@ def decode(source: Source, fps: float, file: Path) -> Label | Refusal:
     except Refusal as refusal:
         return refusal
     return label
+
+
+def seconds_at(frame: int, fps: float, gaps: Spans) -> float:
+    seconds = frame / fps
+    for start, end in gaps:
+        seconds += (end - start) * (start <= seconds)
+    return seconds
+
+
+def length(source: Source, fps: float) -> int:
+    """Its frames, as far as that is known without decoding."""
+    with suppress(Exception), open_container(source.path) as container:
+        return round(min(declared_length(container), MAX_HOURS * 3600) * fps)
+    return len(source.images)
 
 
 def read_label(file: Path) -> Label:
@@ -107,7 +121,7 @@ def prune(folder: Path, wanted: set[Path]) -> None:
             if (
                 re.fullmatch(r"[0-9a-f]{32}\.u8", file.name)
                 and is_stale(file)
-                or file.name.startswith(".partial-")
+                or file.name.startswith(".fedgate-partial-")
                 and file.stat().st_mtime < time.time() - 3600
             ):
                 file.unlink()
@@ -124,7 +138,7 @@ def is_stale(file: Path) -> bool:
 def decode_all(
     files: dict[Source, Path], fps: float, folder: Path
 ) -> dict[Source, Label | Refusal]:
-    lengths = [reader.length(source, fps) for source in files]
+    lengths = [length(source, fps) for source in files]
     needed, free = sum(lengths) * FRAME_BYTES, shutil.disk_usage(folder).free
     if needed > free:
         sizes = f"needs {needed / 1e6:,.1f} MB, and the disk of {folder} has {free / 1e6:,.1f} free"
@@ -135,9 +149,9 @@ def decode_all(
         tqdm(total=sum(lengths), desc="decoding", unit=" frames", delay=2) as progress,
     ):
         jobs = [pool.submit(decode, source, fps, file) for source, file in files.items()]
-        for source, job, length in zip(files, jobs, lengths, strict=True):
+        for source, job, frames in zip(files, jobs, lengths, strict=True):
             labels[source] = job.result()
-            progress.update(length)
+            progress.update(frames)
     return labels
 
 
@@ -149,10 +163,7 @@ def build(videos: list[Found], fps: float, folder: Path, notes: Notes | None = N
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def file(source: Source) -> Path:
-        stamp = ""
-        with suppress(OSError):  # reading it will say what is wrong
-            stamp = source.stamp()
-        return folder / f"{fingerprint(source.path.resolve(), stamp, fps)}.u8"
+        return folder / f"{fingerprint(source.path.resolve(), source.stats(), fps)}.u8"
 
     files = {video.source: file(video.source) for video in videos}
     prune(folder, set(files.values()))
@@ -171,8 +182,19 @@ def build(videos: list[Found], fps: float, folder: Path, notes: Notes | None = N
         if label.remark and notes is not None:
             notes.add(f"{video.source.path}: {label.remark}")
         frames = partial(read_frames, files[video.source], label.frames)
-        seconds = partial(reader.seconds_at, fps=fps, gaps=label.gaps)
+        seconds = partial(seconds_at, fps=fps, gaps=label.gaps)
         result.append(
             Video(video.name, video.label, frames, seconds, label.digest, unit=video.unit)
         )
     return result
+
+
+def read_stills(source: Source, fps: float, chosen: list[int], side: int) -> Stills:
+    """Some frames of a video in the cache, from the source's own pixels."""
+    shots = reader.Reading(source, fps).shots()
+    frames = ((shot.picture, shot.start + n / fps) for shot in shots for n in range(shot.times))
+    found = [frame for n, frame in enumerate(islice(frames, chosen[-1] + 1)) if n in chosen]
+    if len(found) < len(chosen):
+        raise Refusal(f"{source.path} has become shorter since it was scored: run this again")
+    jpegs = [reader.as_jpeg(picture, side) for picture, _ in found]
+    return Stills(jpegs, [seconds - found[0][1] for _, seconds in found])

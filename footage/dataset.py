@@ -85,7 +85,7 @@ def find_videos(
     for found in listing.walk(root, errors.append):
         parts = [plain(part).lower() for part in found.folder.relative_to(root).parts]
         passed_over += found.passed_over
-        for name in found.files:
+        for name in found.others:
             if splits.is_list(name):
                 split_lists.append(found.folder / name)
             elif name.lower().endswith((".csv", ".tsv", ".xlsx")):

@@ -38,9 +38,10 @@ def describe(checkpoint: Checkpoint, rules: Rules, policy: Policy) -> str:
     threshold = min(float(rules.score(rules.conformal or 0)), 0.5)
     sites = ", ".join(f"site-{site}" for site in checkpoint.validated_by)
     basis = f"threshold {threshold:.4f}, from {anomalies} validation anomalies at {sites}"
-    return "\n".join(
-        [*lines, f"{basis}: expect to miss at most {policy.max_miss:.0%} of anomalies like these"]
-    )
+    promise = f"expect to miss at most {policy.max_miss:.0%} of anomalies like these"
+    normal = rules.sends(rule, [video.highest for video in validation if not video.anomalous])
+    price = f", and to send {normal.mean():.0%} of normal videos" if normal.size else ""
+    return "\n".join([*lines, f"{basis}: {promise}{price}"])
 
 
 def outlook(sites: dict[int, Declaration], policy: Policy) -> str:

@@ -1,7 +1,5 @@
 """All that a site does with its videos, whether it is asked over gRPC or from this process."""
 
-import math
-
 from torch import nn
 
 from .. import fedavg, gate, partition, refit, train
@@ -39,9 +37,7 @@ class Site:
         self.model.load_state_dict(weights)
         scored = gate.score_videos(self.model, self.validation, self.recipe, self.hardware)
         pairs = zip(self.validation, scored, strict=True)
-        rows = [validate(video, windows, self.recipe) for video, windows in pairs]
-        # A blank video says nothing of the gate.
-        return [row for row in rows if not math.isnan(row.highest)]
+        return [validate(video, windows, self.recipe) for video, windows in pairs]
 
 
 def total_counts(sites: dict[int, Declaration]) -> list[int]:

@@ -189,3 +189,14 @@ class Link:
             except grpc.RpcError as error:
                 self.say_waiting(self.explain(error))
                 time.sleep(0.5)
+
+    def attempt(self, action: Callable, *arguments: object) -> None:
+        """Once, for a screener, which goes on gating whatever is wrong with the server or its keys."""
+        try:
+            try:
+                action(*arguments)
+            except grpc.RpcError as error:
+                self.say_waiting(self.explain(error))
+        except (Refusal, OSError) as problem:
+            self.say_waiting(str(problem))
+            self.read_key_again()  # someone may have copied a new one here

@@ -3,8 +3,8 @@
 import re
 from contextlib import suppress
 
-# Escape codes, line breaks, and the marks that reverse the direction of writing.
-CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# Escape codes, line breaks, the marks that reverse the direction of writing, and a name's raw bytes.
+CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:

@@ -40,7 +40,7 @@ def kind_and_cause(error: Exception) -> tuple[Kind, str]:
             return Kind.THIS_SETUP, f"{answers}: set FEDGATE_VLM_KEY to a valid API key"
         return Kind.THIS_SETUP, f"{answers}: mend --vlm or --vlm-model"
     if isinstance(error, OSError | HTTPException):
-        return Kind.TRY_AGAIN, "the VLM's server does not answer: start it, or mend --vlm"
+        return Kind.TRY_AGAIN, "the VLM's server does not answer in time: start it, or mend --vlm"
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return Kind.TRY_AGAIN, "the VLM ran out of memory: lower --vlm-frames or --vlm-size"
     return Kind.THIS_VIDEO, f"the VLM failed with {type(error).__name__}"

@@ -5,7 +5,10 @@ import json
 import math
 import os
 import re
-import urllib.request
+import socket
+import threading
+import time
+from http.client import HTTPConnection, HTTPSConnection
 from string import ascii_uppercase as LETTERS
 from typing import Any
 from urllib.error import HTTPError
@@ -15,6 +18,7 @@ from ..config import Refusal
 from ..vlm import Question, Stills
 from .vlm_failure import Failure, Kind, kind_and_cause
 
+DEADLINE = 600  # seconds for one answer
 # Servers refuse different settings, and a model that thinks first needs more tokens.
 # The first question tries these in turn, and the first that works is kept.
 LIMITS: list[dict] = [
@@ -73,7 +77,8 @@ class RemoteVLM:
                 "--vlm is no valid http or https URL: write any / ? # in a password as %2F %3F %23"
             )
         path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self.base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+        self.host, self.path = parts.netloc.rpartition("@")[2], path
+        self.connection = HTTPSConnection if parts.scheme == "https" else HTTPConnection
         self.query = f"?{parts.query}" if parts.query else ""
         key = os.environ.get("FEDGATE_VLM_KEY", "").strip()
         if not (key.isascii() and key.isprintable()):
@@ -95,23 +100,32 @@ class RemoteVLM:
         return Failure(kind, cause, said)
 
     def request(self, path: str, body: dict | None = None) -> Any:
-        data = json.dumps(body).encode() if body else None
+        """With no proxy and no redirection, so frames go to --vlm only."""
+        seconds = DEADLINE if body else 10
         headers = {"Content-Type": "application/json", "User-Agent": "FedGate"}
-        request = urllib.request.Request(self.base + path + self.query, data, headers)
-        if self.authorization:
-            request.add_unredirected_header("Authorization", self.authorization)
-        # Frames go to --vlm only.
-        no_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        headers |= {"Authorization": self.authorization} if self.authorization else {}
+        connection, said = self.connection(self.host, timeout=seconds), ""
+        # The socket's own timeout starts anew with each byte, so a reply could trickle for ever.
+        deadline = threading.Timer(seconds, lambda: line.shutdown(socket.SHUT_RDWR))
+        deadline.daemon = True
         try:
-            with no_proxy.open(request, timeout=600 if body else 10) as response:
-                return json.load(response)
+            connection.connect()
+            line, late = connection.sock, time.monotonic() + seconds
+            deadline.start()
+            method, data = ("POST", json.dumps(body)) if body else ("GET", None)
+            connection.request(method, self.path + path + self.query, data, headers)
+            response = connection.getresponse()
+            said = response.read().decode(errors="replace")
+            if time.monotonic() >= late:
+                raise TimeoutError
+            if response.status != 200:
+                raise HTTPError(path, response.status, "", response.headers, None)
+            return json.loads(said)
         except Exception as error:
-            said = (
-                error.read(4096).decode(errors="replace")
-                if isinstance(error, HTTPError)
-                else str(error)
-            )
-            raise self.failure(*kind_and_cause(error), said) from None
+            raise self.failure(*kind_and_cause(error), said or str(error)) from None
+        finally:
+            deadline.cancel()
+            connection.close()
 
     def served(self) -> str:
         """The model's name. Asked each time, since the server may start late or change its model."""
@@ -126,17 +140,17 @@ class RemoteVLM:
         return self.name or names[0]
 
     def identity(self) -> str:
-        return f"{self.base} {self.served()}"
+        return f"{self.host}{self.path} {self.served()}"
 
     def release(self) -> None:
         """The model takes none of our memory."""
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
         frames: list[dict] = []
-        for jpeg, time in zip(stills.jpegs, stills.seconds, strict=True):
+        for jpeg, seconds in zip(stills.jpegs, stills.seconds, strict=True):
             uri = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
             # The text between the images also keeps a server from merging them.
-            frames.append({"type": "text", "text": f"Frame at {time:.1f} seconds:"})
+            frames.append({"type": "text", "text": f"Frame at {seconds:.1f} seconds:"})
             frames.append({"type": "image_url", "image_url": {"url": uri}})
         model = self.served()
         return [self.ask_one(model, frames, question) for question in questions]

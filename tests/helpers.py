@@ -162,6 +162,9 @@ def model_server(port=0):
             with suppress(ConnectionError):
                 self.send_response(status)
                 self.end_headers()
+                while http.trickles and self.command == "POST":
+                    self.wfile.write(b" ")
+                    time.sleep(0.1)
                 self.wfile.write(json.dumps(body).encode())
 
         def do_GET(self):
@@ -183,7 +186,7 @@ def model_server(port=0):
     with ThreadingHTTPServer(("127.0.0.1", port), Handler) as http:
         http.requests, http.choice, http.open = [], {"message": {"content": "C"}}, threading.Event()
         http.url, http.model = f"http://127.0.0.1:{http.server_port}/v1", "stand-in"
-        http.listing, http.intervene = None, lambda request: None
+        http.trickles, http.listing, http.intervene = False, None, lambda request: None
         http.open.set()
         threading.Thread(target=http.serve_forever, args=[0.02], daemon=True).start()
         try:
@@ -202,7 +205,15 @@ def picture(second, width=160, height=120):
 
 
 def write_video(
-    path, times=None, codec="libx264", rate=30, draw=picture, rotation=0, audio=0, options=None
+    path,
+    times=None,
+    codec="libx264",
+    rate=30,
+    draw=picture,
+    rotation=0,
+    audio=0,
+    options=None,
+    quality="12",
 ):
     """Three seconds, unless the frames' times are given."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -214,7 +225,7 @@ def write_video(
                 rate=rate,
                 options={
                     "x265-params": "log-level=none",
-                    "crf": "12",
+                    "crf": quality,
                     "qmax": "2" if codec == "mpeg4" else "69",
                 },
             )

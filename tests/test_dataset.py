@@ -225,7 +225,7 @@ def test_cache_decodes_once_notices_changes_and_leaves_the_data_alone(tmp_path):
 def test_cache_checks_for_space_first_and_keeps_no_half_video(tmp_path, monkeypatch):
     write_frames(tmp_path / "Arson/a_{}.png")
     (tmp_path / "Arson/a_30.png").touch(), (tmp_path / "Arson/a_40.png").touch()
-    with pytest.raises(Refusal, match="a_40.png"):
+    with pytest.raises(Refusal, match="Arson/a: only 1.0 of its 1.7 s"):
         cache.build(find_videos(tmp_path, PAPER.folders), 3, tmp_path / "cache")
     assert not list((tmp_path / "cache").iterdir())
     full = shutil.disk_usage(tmp_path)._replace(free=1000)

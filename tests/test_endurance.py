@@ -21,6 +21,7 @@ from helpers import TINY, eventually, free_address, model_server
 from test_screen import lamp, lines, write_lamp_gate
 
 from fedgate.footage.listing import Source
+from fedgate.runtime.storage import fingerprint
 
 # A model server that can be killed. It notes each frame's hash and brightness before it answers.
 VLM = """
@@ -36,8 +37,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         parts = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
         for jpeg in (base64.b64decode(part["image_url"]["url"].split(",")[1]) for part in parts[1::2]):
-            red, green, _ = ImageStat.Stat(Image.open(io.BytesIO(jpeg))).mean
-            if abs(red - green) < 5:  # not the trial's fire
+            picture = ImageStat.Stat(Image.open(io.BytesIO(jpeg)))
+            red = picture.mean[0]
+            if picture.stddev[2] > 45:  # not the trial's fire
                 print(json.dumps([hashlib.sha256(jpeg).hexdigest(), len(jpeg), red]), flush=True)
         time.sleep(0.2)
         self.reply({"choices": [{"message": {"content": "C"}}]})
@@ -54,9 +56,13 @@ def test_soak(start, tmp_path):
     )
     hub, cams, out = write_lamp_gate(tmp_path / "hub"), tmp_path / "cams", tmp_path / "site"
     address, port = free_address(), free_address().split(":")[1]
-    footage = [
-        lamp(tmp_path / f"{n}.ts", [(0, 99)] * (n % 2), 3 + 4 * n).read_bytes() for n in range(6)
-    ]
+
+    def footage(kind):
+        """A new scene each time, since the same pictures are sent only once."""
+        return lamp(
+            tmp_path / "new.ts", [(0, 99)] * (kind % 2), 3 + 4 * kind, seed=rng.randrange(10**9)
+        ).read_bytes()
+
     cams.mkdir()
 
     def vlm():
@@ -78,7 +84,7 @@ def test_soak(start, tmp_path):
             settle=1,
         ),
     }
-    kinds, numbers = {}, iter(range(10**6))  # a file's kind is its place in `footage`
+    kinds, numbers = {}, iter(range(10**6))
 
     def record():
         path, new = rng.choice(list(kinds) or [None]), cams / f"{next(numbers)}.ts"
@@ -87,17 +93,17 @@ def test_soak(start, tmp_path):
             rng.randrange(6),
         )
         if act == "new" or not path:
-            new.write_bytes(footage[kinds.setdefault(new, kind)])
+            new.write_bytes(footage(kinds.setdefault(new, kind)))
         elif act == "append":
             with open(path, "ab") as file:
-                file.write(footage[kinds[path]])
+                file.write(footage(kinds[path]))
         elif act == "rename":
             kinds[path.rename(new)] = kinds.pop(path)
         elif act == "delete":
             path.unlink(), kinds.pop(path)
         else:
             target = tmp_path / "next" if act == "replace" else path
-            target.write_bytes(footage[kind])
+            target.write_bytes(footage(kind))
             target.replace(path)
             kinds[path] = kind
 
@@ -128,8 +134,8 @@ def test_soak(start, tmp_path):
         disk(None)
 
         # A file that the last screener has certainly seen, and that goes before it comes to rest.
-        (fleeting := cams / "fleeting.ts").write_bytes(footage[1])
-        (cams / "marker.ts").write_bytes(footage[0])
+        (fleeting := cams / "fleeting.ts").write_bytes(footage(1))
+        (cams / "marker.ts").write_bytes(footage(0))
         eventually(lambda: os.utime(fleeting) or "marker.ts: kept" in nodes["screener"].output)
         fleeting.unlink()
 
@@ -142,7 +148,7 @@ def test_soak(start, tmp_path):
 
         def over():
             last = last_lines()
-            present = all((str(path), Source(path).stamp()) in last for path in kinds)
+            present = all((str(path), fingerprint(Source(path).stats())) in last for path in kinds)
             return present and str(fleeting) in dict(last.keys()) and not list(out.glob("outbox/*"))
 
         eventually(over, lambda: nodes["screener"].output)
@@ -154,7 +160,10 @@ def test_soak(start, tmp_path):
     last = last_lines()
     assert {line["status"] for line in last.values()} == {"kept", "classified", "error"}
     for path, kind in kinds.items():
-        assert last[str(path), Source(path).stamp()]["status"] == ["kept", "classified"][kind % 2]
+        assert (
+            last[str(path), fingerprint(Source(path).stats())]["status"]
+            == ["kept", "classified"][kind % 2]
+        )
     hashes, sizes, brightness = zip(
         *map(json.loads, (tmp_path / "arrived").read_text().splitlines()), strict=True
     )

@@ -1,7 +1,6 @@
 import io
 import os
 import re
-import sys
 from fractions import Fraction
 
 import av
@@ -11,7 +10,7 @@ from helpers import SHARED, needs_shared, picture, write_frames, write_video
 from PIL import Image
 
 from fedgate.config import Refusal
-from fedgate.footage import listing, reader, video
+from fedgate.footage import cache, listing, reader, video
 from fedgate.footage.listing import Source
 
 VARIABLE = [Fraction(n, 30) for n in range(90) if n % 10 in (0, 1, 7) or n > 80]
@@ -48,11 +47,13 @@ FORMS = {
 }
 
 
-def read(source, fps=3):
-    """Its frames, and what was unseen."""
-    reading = reader.Reading(source, fps)
-    small = np.array([reader.small(picture) for picture in reading.pictures()])
-    return small, reader.joined(reading.account.gaps + reading.account.damaged)
+def read(source, fps=3, own_fps=None):
+    """Its frames as training gets them, and what was unseen."""
+    reading = reader.Reading(source, fps, own_fps)
+    small = np.array([shot.small for shot in reading.shots() for _ in range(shot.times)])
+    if reading.account.shortfall():
+        raise Refusal(f"{source.path}: {reading.account.shortfall()}")
+    return small, reading.account.unseen
 
 
 def frames(source, fps=3):
@@ -113,13 +114,17 @@ def test_empty_or_cut_off_video_is_an_error(tmp_path, name, kept):
 
 
 def test_a_hole_in_a_recording_is_unseen_and_the_rest_is_read(tmp_path):
-    path = write_video(tmp_path / "a.ts", [n / 10 for n in range(90)], codec="mpeg4", rate=10)
+    path = write_video(tmp_path / "a.ts", [n / 10 for n in range(150)], codec="mpeg4", rate=10)
     content = bytearray(path.read_bytes())
-    third = len(content) // 188 // 3 * 188
-    content[third : 2 * third] = bytes(third)
+    fifth = len(content) // 188 // 5 * 188
+    content[fifth : 2 * fifth] = bytes(fifth)
     path.write_bytes(content)
     got, ((start, end),) = read(Source(path))
-    assert (start, end, len(got)) == pytest.approx((3, 6, 18), abs=1)
+    assert (start, end, len(got)) == pytest.approx((3, 6, 36), abs=1)
+    content[fifth : 3 * fifth] = bytes(2 * fifth)
+    path.write_bytes(content)
+    with pytest.raises(Refusal, match="damaged"):
+        read(Source(path))
 
 
 def remux(source, target, change=lambda number, packet: packet):
@@ -180,7 +185,7 @@ def test_a_header_that_lies_a_rare_colour_tag_and_a_late_sound_track_do_no_harm(
 
     frame = av.VideoFrame.from_ndarray(picture(0)).reformat(format="yuv420p")
     frame.colorspace = 10  # bt2020c
-    assert abs(np.asarray(video.Pictures()(frame)) - picture(0).astype(int)).mean() < 3
+    assert abs(np.asarray(video.Pictures(av.open(avi))(frame)) - picture(0).astype(int)).mean() < 3
 
     rng = np.random.default_rng(0)  # noise makes the first part too long to be probed to its end
     silent = write_video(
@@ -210,10 +215,8 @@ def test_the_main_track_is_read_and_a_second_camera_is_mentioned(tmp_path, first
                 file.mux(stream.encode(frame))
             file.mux(stream.encode())
     reading = reader.Reading(Source(tmp_path / "a.mkv"), 3)
-    assert_shows(
-        np.array([reader.small(picture) for picture in reading.pictures()]), np.arange(9) / 3
-    )
-    assert ("second video track" in reading.account.doubt) == doubted
+    assert_shows(np.array([shot.small for shot in reading.shots()]), np.arange(9) / 3)
+    assert ("second video track" in reading.account.remark) == doubted
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mov", "mkv", "avi", "ts", "flv", "asf", "h264"])
@@ -282,7 +285,7 @@ def test_a_file_that_is_mostly_zeros_is_an_error(tmp_path, suffix, zeroed):
     start, end = (int(share * len(content)) for share in zeroed)
     content[start:end] = bytes(end - start)
     path.write_bytes(content)
-    with pytest.raises(Refusal, match="cut off or damaged"):
+    with pytest.raises(Refusal, match="cut off, damaged"):
         frames(Source(path))
 
 
@@ -379,7 +382,7 @@ def test_limits(tmp_path):
 
 
 def test_without_pyav_the_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
+    monkeypatch.setattr(video, "av", None)
     write_frames(tmp_path / "v_{}.png")
     assert len(frames(only_source(tmp_path))) == 3
     with pytest.raises(Refusal, match="video extra"):
@@ -410,7 +413,7 @@ def test_frame_forms_give_the_same_frames(tmp_path, pattern, mode):
 def test_bad_frames_are_errors(tmp_path):
     write_frames(tmp_path / "v_{}.png")
     (tmp_path / "v_10.png").write_bytes((tmp_path / "v_10.png").read_bytes()[:60])
-    with pytest.raises(Refusal, match="v_10.png"):
+    with pytest.raises(Refusal, match="only 0.7 of its 1.0 s"):
         frames(only_source(tmp_path))
     write_frames(tmp_path / "v_{:03}.png")
     with pytest.raises(Refusal, match="same number"):
@@ -424,7 +427,7 @@ def test_jpegs_are_the_chosen_frames_and_nothing_else(tmp_path):
         )
     picks = [[0, 3], [2, 3, 5]]
     for pick in picks:
-        jpegs = reader.read_stills(only_source(tmp_path), 3, pick, 128).jpegs
+        jpegs = cache.read_stills(only_source(tmp_path), 3, pick, 128).jpegs
         images = [np.array(Image.open(io.BytesIO(jpeg))) for jpeg in jpegs]
         assert [round(image.mean() / 40) for image in images] == pick and images[0].shape == (
             96,
@@ -446,3 +449,18 @@ def test_one_bad_frame_among_many_is_unseen(tmp_path):
     (tmp_path / "v_30.png").write_bytes(b"")
     got, unseen = read(only_source(tmp_path))
     assert len(got) == 12 and unseen == [(1.0, 1.333)]
+
+
+def test_frames_named_by_their_time_have_pauses_and_go_on_past_midnight(tmp_path):
+    for n, time in enumerate(["23-59-58", "23-59-59", "00-00-00", "00-10-01", "00-10-02"]):
+        Image.new("L", (64, 64), n).save(tmp_path / f"{time}.png")
+    got, unseen = read(only_source(tmp_path), 1)
+    assert got[:, 0, 0, 0].tolist() == [0, 1, 2, 3, 4] and unseen == [(3, 603)]
+
+
+def test_a_long_time_lapse_is_refused_before_it_is_decoded(tmp_path):
+    path = write_video(
+        tmp_path / "a.mkv", [30 * n for n in range(6000)], "mpeg4", 1, lambda _: picture(0, 16, 16)
+    )
+    reading = reader.Reading(Source(path), 3)
+    assert next(reading.shots(), None) is None and "over 48 hours" in reading.account.error

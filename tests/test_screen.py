@@ -1,5 +1,6 @@
-"""Screening, with a gate whose weights are set by hand: it flags what is bright."""
+"""Screening, with a gate whose weights are set by hand: it flags what is bright red."""
 
+import base64
 import gc
 import hashlib
 import io
@@ -9,6 +10,7 @@ import shutil
 import stat
 import time
 import tracemalloc
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +23,7 @@ from helpers import (
     model_server,
     needs_shared,
     serving,
+    table,
     tiny,
     write_video,
 )
@@ -28,34 +31,38 @@ from PIL import Image, ImageDraw
 from pytest import approx
 
 import fedgate
-from fedgate.blank import blank_frames
 from fedgate.config import Options, Refusal
 from fedgate.footage import reader
 from fedgate.footage.listing import Source
 from fedgate.model import new_model
-from fedgate.nodes import screen
-from fedgate.nodes.arrivals import Arrivals
 from fedgate.precision import CPU
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.routing import Validated
+from fedgate.runtime import vlm_remote
 from fedgate.runtime.models import Checkpoint, RoundRecord
-
-SCENE = (
-    np.random.default_rng(0)
-    .integers(0, 16, (6, 8, 1), np.uint8)
-    .repeat(8, 0)
-    .repeat(8, 1)
-    .repeat(3, 2)
-)
+from fedgate.screening import run as screen
+from fedgate.screening import sight
+from fedgate.screening.sight import blank_frames
+from fedgate.screening.watch import Arrivals
 
 
-def lamp(path, lit=(), seconds=2, covered=(), codec="mpeg4"):
+def scene(seed=0):
+    """Of ordinary contrast, and with a red that the gate takes for calm."""
+    blocks = np.random.default_rng(seed).integers(0, [16, 256, 256], (6, 8, 3), np.uint8)
+    return blocks.repeat(8, 0).repeat(8, 1)
+
+
+def lamp(path, lit=(), seconds=2, covered=(), codec="mpeg4", seed=None, rate=3):
+    """Each file, and each time that its red lamp is lit, has a scene of its own."""
+    seed = zlib.crc32(path.name.encode()) if seed is None else seed
+
     def draw(second):
         if any(a <= second < b for a, b in covered):
-            return 0 * SCENE
-        return SCENE + (230 if any(a <= second < b for a, b in lit) else 100)
+            return 0 * scene()
+        on = [n for n, (a, b) in enumerate(lit, 1) if a <= second < b]
+        return scene([seed, *on]) + np.uint8([230 if on else 80, 0, 0])
 
-    return write_video(path, [n / 3 for n in range(3 * seconds)], codec, rate=3, draw=draw)
+    return write_video(path, [n / rate for n in range(rate * seconds)], codec, rate, draw)
 
 
 def write_lamp_gate(folder):
@@ -85,7 +92,7 @@ def write_lamp_gate(folder):
 
 @pytest.fixture
 def hub(tmp_path):
-    lamp(tmp_path / "cams/dark.mp4"), lamp(tmp_path / "cams/bright.mp4", [(0, 2)])
+    lamp(tmp_path / "cams/dark.mp4"), lamp(tmp_path / "cams/bright.mp4", [(0, 2)], rate=15)
     return write_lamp_gate(tmp_path / "hub")
 
 
@@ -104,11 +111,13 @@ def verdicts(out):
 
 
 def brightness(request):
-    return [np.mean(Image.open(io.BytesIO(jpeg))) for jpeg in request.jpegs]
+    return [np.array(Image.open(io.BytesIO(jpeg)))[..., 0].mean() for jpeg in request.jpegs]
 
 
-def offline(hub, out, *paths, fps=None):
-    screen.run(list(paths), Options(model=hub / "model.safetensors", out=out, device="cpu"), fps)
+def offline(hub, out, *paths, fps=None, **more):
+    screen.run(
+        list(paths), Options(model=hub / "model.safetensors", out=out, device="cpu", **more), fps
+    )
 
 
 def test_nothing_of_a_kept_video_arrives_and_the_log_says_what_did(hub, tmp_path, capsys):
@@ -127,16 +136,22 @@ def test_nothing_of_a_kept_video_arrives_and_the_log_says_what_did(hub, tmp_path
     bright, dark = states(tmp_path)["bright.mp4"], states(tmp_path)["dark.mp4"]
     assert (bright["predicted"], bright["probability"], dark["bytes_sent"]) == ("Violence", 1, 0)
     assert bright["bytes_sent"] == sum(map(len, request.jpegs))
-    assert "bright.mp4: 0.0-2.0 s Violence (probability 1.00)" in capsys.readouterr().out
+    said = "bright.mp4: 0.0-2.0 s possible incident (score 1.00), most like Violence\n"
+    assert said in capsys.readouterr().out
+    files = [tmp_path / picture for picture in bright["segments"][0]["pictures"]]
+    shown = [part["image_url"]["url"] for part in http.requests[0]["messages"][0]["content"][1::2]]
+    assert [file.read_bytes() for file in files] == [
+        base64.b64decode(url.split(",")[1]) for url in shown
+    ]
+    assert sorted(tmp_path.rglob("*.jpg")) == files
+    assert not any(path.stat().st_mode & 0o077 for path in [*files, *files[0].parents[:2]])
     assert not list((tmp_path / "outbox").iterdir())
 
 
 def test_events_in_a_long_recording_are_joined_bounded_and_read_once(hub, tmp_path, monkeypatch):
     path = lamp(tmp_path / "long.mkv", [(100, 103), (200, 260)], seconds=400)
-    readings, real = [], reader.Reading.pictures
-    monkeypatch.setattr(
-        reader.Reading, "pictures", lambda self: readings.append(self) or real(self)
-    )
+    readings, real = [], reader.Reading.shots
+    monkeypatch.setattr(reader.Reading, "shots", lambda self: readings.append(self) or real(self))
     with model_server() as http, serving(hub, vlm=http.url) as service:
         screen.run([path], service.options(out=tmp_path))
     segments = states(tmp_path)["long.mkv"]["segments"]
@@ -156,7 +171,7 @@ def test_memory_does_not_follow_a_recordings_frames(hub, tmp_path):
     gate, alive = fedgate.load(hub / "model.safetensors", device="cpu"), []
     reading = reader.Reading(Source(lamp(tmp_path / "long.mkv", [(300, 303), (590, 600)], 600)), 3)
 
-    def hold(event, pictures):
+    def hold(*_):
         alive.append(sum(type(thing) is Image.Image for thing in gc.get_objects()))
 
     tracemalloc.start()
@@ -179,32 +194,177 @@ def test_a_video_never_sends_more_than_its_own_size(hub, tmp_path):
 @pytest.mark.parametrize("how", ["replace", "write over", "delete"])
 def test_only_frames_that_were_scored_leave(hub, tmp_path, monkeypatch, how):
     path = lamp(tmp_path / "ring.ts", [(0, 200)], 200)
-    calm, count, real = lamp(tmp_path / "calm.ts", seconds=200), iter(range(10**6)), reader.small
+    calm, real = lamp(tmp_path / "calm.ts", seconds=200), reader.Reading.shots
     change = {
         "replace": calm.replace,
         "write over": lambda to: shutil.copyfile(calm, to),
         "delete": os.remove,
-    }[how]
-    monkeypatch.setattr(
-        reader, "small", lambda picture: (next(count) == 30 and change(path), real(picture))[1]
-    )
+    }
+
+    def shots(reading):
+        for number, shot in enumerate(real(reading)):
+            if number == 30:
+                change[how](path)
+            yield shot
+
+    monkeypatch.setattr(reader.Reading, "shots", shots)
     with model_server() as http, serving(hub, vlm=http.url) as service:
         screen.run([path], service.options(out=tmp_path))
     (request,) = service.received
     assert min(brightness(request)) > 200 and verdicts(tmp_path) == [("ring.ts", "classified")]
-    assert ("doubt" in lines(tmp_path)[0]) == (how == "write over")
+    assert ("doubt" in lines(tmp_path)[-1]) == (how != "delete")
 
 
-def test_blank_stretches_are_unseen_and_a_blank_video_is_an_error(hub, tmp_path):
-    lamp(tmp_path / "cams/partly.mp4", seconds=30, covered=[(10, 20)])
-    lamp(tmp_path / "cams/covered.mp4", covered=[(0, 2)])
-    with pytest.raises(Refusal, match="2 kept, 1 flagged, 1 errors"):
-        offline(hub, tmp_path, tmp_path / "cams")
-    ((start, end),) = states(tmp_path)["partly.mp4"]["unseen"]
-    assert (start, end) == approx((10, 20), abs=0.7) and "shows nothing" in states(tmp_path)[
-        "covered.mp4"
-    ]["error"]
-    assert "unseen" not in states(tmp_path)["dark.mp4"] and not (tmp_path / "outbox").exists()
+def test_a_video_is_kept_only_if_three_quarters_of_it_were_seen(hub, tmp_path):
+    cams = tmp_path / "cams"
+    lamp(cams / "partly.mp4", seconds=50, covered=[(10, 20)])
+    lamp(cams / "mostly.mp4", seconds=60, covered=[(1, 60)])
+    lamp(cams / "covered.mp4", covered=[(0, 2)])
+    write_video(
+        cams / "paused.mkv", [0, 1 / 3, 2 / 3, 600, 601 - 2 / 3], "mpeg4", 3, lambda _: scene()
+    )
+    both = lamp(cams / "covered and cut.mkv", seconds=100, covered=[(0, 15)])
+    both.write_bytes(both.read_bytes()[: both.stat().st_size * 82 // 100])
+    with pytest.raises(Refusal, match="3 kept, 1 flagged, 3 errors"):
+        offline(hub, tmp_path, cams)
+    found = states(tmp_path)
+    assert found["partly.mp4"]["unseen"] == [[10, 20]] and found["paused.mkv"]["unseen"] == [
+        [1, 600]
+    ]
+    assert "only 1.0 of its 60.0 s can be seen" in found["mostly.mp4"]["error"]
+    assert "unseen" not in found["dark.mp4"] and not (tmp_path / "outbox").exists()
+
+
+def test_an_event_before_a_cut_is_reported_with_its_doubt(hub, tmp_path):
+    path = lamp(tmp_path / "cut.mkv", [(2, 5)], 100)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
+    with model_server() as http, serving(hub, vlm=http.url) as service:
+        screen.run([path], service.options(out=tmp_path))
+    last = lines(tmp_path)[-1]
+    assert last["status"] == "classified" and "of its 100.0 s" in last["doubt"] and last["unseen"]
+
+
+def test_dim_footage_is_brightened_and_a_slow_cameras_frames_are_given_once(hub, tmp_path):
+    gate = fedgate.load(hub / "model.safetensors", device="cpu")
+    red_left = scene() * np.uint8([0, 1, 1]) + np.uint8([[[250, 0, 0]] * 32 + [[0, 0, 0]] * 32])
+    for light in (1, 0.3, 0.08):
+        verdict = gate.judge(
+            write_video(tmp_path / "a.mp4", draw=lambda _, k=light: np.uint8(k * red_left))
+        )
+        assert verdict.send and (verdict.score > 0.5) == (
+            light == 1
+        )  # the paper's score is not helped
+    slow = gate.judge(lamp(tmp_path / "slow.mp4", seconds=16, rate=1))
+    assert [window[:2] for window in slow.windows] == [(0, 7), (8, 15), (9, 16)]
+
+
+def test_brightening_lifts_what_moves_and_not_a_sensors_noise():
+    rng = np.random.default_rng(0)
+    clip = np.array([0.15 * np.array(Image.fromarray(scene()).resize((64, 64)))] * 5)
+    for t in range(5):
+        clip[t, 20:30, 10 * t : 10 * t + 10] = 38
+    helped = sight.brightened(np.uint8(clip + 3 + rng.normal(0, 1, (5, 64, 64, 1)))).astype(float)
+    change = abs(np.diff(helped, axis=0))
+    assert change[:, 40:].mean() < 1 and change[0, 20:30, :10].mean() > 50
+
+
+def moving(path, frames, lit):
+    def draw(second):
+        n = round(3 * second)
+        return scene(n) + np.uint8([min(200 + 2 * n, 240) if n in lit else 80, 0, 0])
+
+    return write_video(path, [n / 3 for n in range(frames)], "libx264", 3, draw, quality="0")
+
+
+def test_footage_that_is_moved_touched_or_appended_to_is_not_sent_again(hub, tmp_path):
+    path = moving(
+        tmp_path / "yard/a.ts", 20, range(17, 22)
+    )  # its last window ends with it, off the grid
+    with model_server() as http, serving(hub, vlm=http.url) as service:
+
+        def run():
+            screen.run([path.parent], service.options(out=tmp_path))
+            return len(service.received)
+
+        assert run() == 1
+        os.utime(path)
+        assert run() == 1
+        path = path.rename(path.with_name("b.ts"))
+        assert run() == 1
+        moving(path, 40, range(17, 22))
+        assert run() == 1
+        moving(path, 60, [*range(17, 22), 50, 51, 52])
+        assert run() == 2
+    first, *again = (
+        line["segments"][0] for line in lines(tmp_path) if line["status"] == "classified"
+    )
+    assert len(again) == 4
+    assert all(
+        one[key] == first[key] for one in again for key in ("pictures", "frames", "predicted")
+    )
+
+
+def test_only_our_own_pictures_of_finished_events_are_deleted(hub, tmp_path):
+    theirs = [
+        tmp_path / name
+        for name in ("outbox/letter.json", "outbox/a.frames", "events/party/00.jpg", ".partial-x")
+    ]
+    for file in theirs:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("{}")
+    with model_server() as http, serving(hub, vlm=http.url) as service:
+        options = service.options(out=tmp_path, keep_days=0)
+        http.intervene = lambda request: not request["is_trial"] and (500, {})
+        with pytest.raises(Refusal, match="1 pending"):
+            screen.run([tmp_path / "cams"], options)
+        offline(hub, tmp_path, tmp_path / "cams", keep_days=0)
+        assert len(list(tmp_path.glob("events/*/*.jpg"))) == 3
+        http.intervene = lambda request: None
+        screen.run([tmp_path / "cams"], replace(options, keep_days=1))
+        assert len(list(tmp_path.glob("events/*/*.jpg"))) == 3
+        os.utime(tmp_path / "cams/bright.mp4")
+        screen.run([tmp_path / "cams"], options)
+    assert len(list(tmp_path.glob("events/*/*.jpg"))) == 1 and len(service.received) == 2
+    assert all(file.read_text() == "{}" for file in theirs)
+
+
+def test_the_report_has_each_event_once_and_all_that_left(hub, tmp_path, start, capsys):
+    lamp(tmp_path / "cams/=a|<b>[c](d)\n.mp4", [(0, 2), (20, 22)], 30)
+    with model_server() as http, serving(hub, vlm=http.url) as service:
+        http.intervene = lambda request: len(http.requests) == 1 and (500, {})
+        with pytest.raises(Refusal, match="1 pending"):
+            screen.run([tmp_path / "cams"], service.options(out=tmp_path))
+        os.utime(tmp_path / "cams/bright.mp4")
+        screen.run([tmp_path / "cams"], service.options(out=tmp_path))
+    offline(hub, tmp_path, tmp_path / "cams")
+    assert capsys.readouterr().out.endswith("1 kept, 2 flagged, 0 errors\n")
+    start("report", out=tmp_path).ends(0)
+    jpegs = [jpeg for request in service.received for jpeg in request.jpegs]
+    text, rows = (tmp_path / "report.md").read_text(), table(tmp_path / "events.csv")
+    assert f"3 events. 8 frames and {sum(map(len, jpegs)):,} bytes left" in text
+    assert r"=a\|\<b\>\[c\](d)" in text and text.count("most like Violence\n") == 3
+    assert [row["time"] for row in rows] == sorted((row["time"] for row in rows), reverse=True)
+    assert sorted(row["frames_sent"] for row in rows) == ["2", "2", "4"]
+    pictures = [picture for row in rows for picture in row["pictures"].split()]
+    assert {(tmp_path / picture).read_bytes() for picture in pictures} == set(jpegs)
+    assert all(f"({picture})" in text for picture in pictures)
+
+
+def test_a_model_server_that_trickles_meets_the_deadline(hub, tmp_path, monkeypatch):
+    with model_server() as http, serving(hub, vlm=http.url) as service:
+        service.service.backend.check()
+        monkeypatch.setattr(vlm_remote, "DEADLINE", 1)
+        http.trickles = True
+        with pytest.raises(Refusal, match="1 pending"):
+            screen.run([tmp_path / "cams"], service.options(out=tmp_path))
+    assert "does not answer in time" in states(tmp_path)["bright.mp4"]["error"]
+
+
+def test_loading_a_gate_leaves_the_callers_random_numbers_alone(hub):
+    torch.manual_seed(123)
+    before = torch.get_rng_state()
+    fedgate.load(hub / "model.safetensors", device="cpu")
+    assert torch.get_rng_state().equal(before)
 
 
 def as_clip(draw, noise=0):
@@ -213,7 +373,9 @@ def as_clip(draw, noise=0):
         np.clip(draw(t) + rng.normal(0, noise, (240, 320, 1)), 0, 255).astype(np.uint8)
         for t in range(4)
     ]
-    return np.array([reader.small(Image.fromarray(frame)) for frame in frames])
+    return np.array(
+        [Image.fromarray(frame).resize((64, 64), Image.Resampling.BILINEAR) for frame in frames]
+    )
 
 
 def test_what_is_blank():
@@ -243,16 +405,15 @@ def test_what_is_blank():
 @needs_shared
 def test_a_dark_but_real_scene_is_not_blank():
     for path in sorted((SHARED / "data/fights/Test").rglob("*.mp4")):
-        clip = np.array(
-            [reader.small(picture) for picture in reader.Reading(Source(path), 3).pictures()]
-        )
-        assert not blank_frames(np.round(clip / 10).astype(np.uint8)).any(), path
+        clip = np.array([shot.small for shot in reader.Reading(Source(path), 3).shots()])
+        for light in (0.08, [0.5, 0, 0]):
+            assert not blank_frames(np.round(clip * light).astype(np.uint8)).any(), path
 
 
 def test_a_folder_of_frames_is_screened_at_its_own_rate(hub, tmp_path):
     (tmp_path / "frames").mkdir()
     for n in range(60):
-        Image.fromarray(SCENE + 230).save(tmp_path / f"frames/{n}.png")
+        Image.fromarray(scene() + np.uint8([230, 0, 0])).save(tmp_path / f"frames/{n}.png")
     offline(hub, tmp_path, tmp_path / "frames", fps=30)
     assert [(s["start"], s["end"]) for s in states(tmp_path)["frames"]["segments"]] == [(0, 2)]
 
@@ -268,7 +429,7 @@ def test_an_unreadable_video_is_an_error_and_the_rest_go_on(hub, tmp_path, capsy
                 screen.run(
                     [tmp_path / "cams", tmp_path / "absent.mp4"], service.options(out=tmp_path)
                 )
-    assert [status for _, status in verdicts(tmp_path)] == ["error", "error", "classified", "kept"]
+    assert [line["status"] for line in states(tmp_path).values()].count("error") == 2
     said = capsys.readouterr().out
     assert "a\\n\\x1b[2Kcut.mp4: error" in said and "\x1b" not in said and "passed over 1 " in said
 
@@ -326,7 +487,6 @@ def test_flagged_videos_outlive_the_server_a_late_vlm_and_a_torn_or_rotated_log(
     assert json.loads(log.read_text().splitlines()[-1])["video"].endswith("later.mp4")
     (cams / "later.mp4").unlink()  # the recorder makes room
     log.rename(tmp_path / "rotated")
-    (tmp_path / "outbox/.partial-x").touch(), (tmp_path / f"outbox/{'0' * 32}-0.frames").touch()
     with serving(hub, address, vlm=f"http://{model_address}"):
         with pytest.raises(Refusal, match="2 pending"):
             screen.run([cams], options)
@@ -351,6 +511,25 @@ def test_too_few_anomalies_stop_the_default_rule_but_not_the_papers(hub, tmp_pat
     assert "no threshold is set from 3 validation anomalies" in capsys.readouterr().out
 
 
+def test_a_threshold_that_can_no_longer_be_met_stops_the_keeping(hub, tmp_path, start):
+    address, cams = free_address(), tmp_path / "cams"
+    with serving(hub, address) as service:
+        node = start(
+            "screen", cams, server=address, key=hub / "keys/site-0.pem", watch=True, settle=0
+        )
+        node.says("dark.mp4: kept")
+        with pytest.raises(Refusal, match="1 kept"):
+            screen.run([cams], options := service.options(out=tmp_path))
+    with serving(hub, address, max_miss=0.1):
+        with pytest.raises(Refusal, match="needs at least 9 validation anomalies"):
+            screen.run([cams], options)
+        node.says("calls nothing normal: --max-miss 0.1 needs at least 9")
+        lamp(cams / "later.mp4")
+    with serving(hub, address, max_miss=0.4):
+        after = node.says("later.mp4: kept").output.partition("calls nothing normal")[2]
+    assert after.index("conformal rule") < after.index("kept")
+
+
 def test_watching_waits_for_growing_files_and_survives_a_kill(hub, tmp_path, start):
     out, cams = tmp_path / "site", tmp_path / "cams"
     recording = lamp(tmp_path / "whole.ts", [(18, 20)], 20).read_bytes()
@@ -369,7 +548,7 @@ def test_watching_waits_for_growing_files_and_survives_a_kill(hub, tmp_path, sta
             screen.run([cams], service.options(out=out))
         node.says("dark.mp4: kept").kill()  # gating went on, with frames in flight
         http.open.set()
-        node = start("screen", cams, **settings).says("bright.mp4: 0.0-2.0 s Violence")
+        node = start("screen", cams, **settings).says("bright.mp4: 0.0-2.0 s possible")
         (cams / "gone.ts").write_bytes(recording)
         with open(cams / "growing.ts", "wb", buffering=0) as file:
             for part in np.array_split(np.frombuffer(recording, np.uint8), 25):
@@ -379,7 +558,7 @@ def test_watching_waits_for_growing_files_and_survives_a_kill(hub, tmp_path, sta
         (cams / "gone.ts").unlink()
         node.says("gone.ts: error (it was deleted").says("growing.ts: 1")
         shutil.copyfile(cams / "bright.mp4", cams / "dark.mp4")  # a name is used again
-        node.says("dark.mp4: 0.0-2.0 s Violence")
+        node.says("dark.mp4: 0.0-2.0 s possible")
         eventually(lambda: not list((out / "outbox").iterdir()))
         node.process.terminate()
         node.ends(0)
@@ -416,7 +595,7 @@ def test_a_watcher_takes_new_keys_and_a_new_threshold_and_retries_a_bad_answer(
             lamp(tmp_path / "cams/meanwhile.mp4", seconds=3)
             node.says("meanwhile.mp4: kept")
             shutil.copy(hub / "keys/site-0.pem", key)
-            node.says("the new gate").says("names no class").says("bright.mp4: 0.0-2.0 s Violence")
+            node.says("names no class").says("bright.mp4: 0.0-2.0 s possible")
 
 
 def test_a_server_that_awaits_its_vlm_stops_at_once(hub, tmp_path, start):
@@ -443,19 +622,43 @@ def test_a_refused_event_hides_no_later_one(hub, tmp_path, capsys):
     assert [line["segment"] for line in lines(tmp_path) if "answer" in line] == [1]
 
 
-def test_a_file_that_is_replaced_unread_is_lost_and_one_that_grows_is_not(tmp_path):
-    for name in ("ring.ts", "growing.ts"):
+def test_a_file_that_is_replaced_unread_is_lost_and_one_that_grows_or_is_renamed_is_not(tmp_path):
+    for name in ("ring.ts", "growing.ts", "upload.ts"):
         (tmp_path / name).write_text("old")
-    arrivals = Arrivals([tmp_path], 10)
+    arrivals = Arrivals([tmp_path], 10, tmp_path / "events")
     arrivals.scan()
     (tmp_path / ".next").write_text("newer"), (tmp_path / "growing.ts").write_text("older")
     (tmp_path / ".next").replace(tmp_path / "ring.ts")
+    (tmp_path / "upload.ts").rename(tmp_path / "done.ts")
     arrivals.scan()
     assert [arrival.source.name for arrival in arrivals.lost] == ["ring"]
 
 
+def test_a_watcher_follows_a_link_and_sees_a_file_of_equal_size_and_time(tmp_path):
+    def due():
+        arrivals.scan()
+        for arrival in (found := arrivals.due("gate")):
+            arrival.gate = "gate"
+        return [arrival.source.name for arrival in found]
+
+    for day in ("1", "2"):
+        (tmp_path / day).mkdir(), (tmp_path / day / f"{day}.ts").write_text("old")
+    (tmp_path / "today").symlink_to("1")
+    arrivals = Arrivals([tmp_path / "today"], 0, tmp_path / "events")
+    assert (due(), due()) == (["1"], [])
+    (tmp_path / "today").unlink(), (tmp_path / "today").symlink_to("2")
+    assert due() == ["2"]
+    before = (file := tmp_path / "2/2.ts").stat()
+
+    def written_over():
+        file.write_text("new")
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return file.stat().st_ctime_ns != before.st_ctime_ns
+
+    eventually(written_over)
+    assert due() == ["2"]
+
+
 def test_the_padding_of_a_short_video_is_not_unseen(hub, tmp_path):
     gate = fedgate.load(hub / "model.safetensors", device="cpu")
-    assert gate.judge(lamp(tmp_path / "a.mp4", seconds=1, covered=[(0.5, 1)])).unseen == [
-        (0.667, 1.0)
-    ]
+    assert gate.judge(lamp(tmp_path / "a.mp4", covered=[(1.5, 2)])).unseen == [(1.667, 2.0)]

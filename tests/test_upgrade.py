@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored opens and goes on. That release itself writes it, from the git history."""
+"""What earlier releases stored opens and goes on. Each of them writes it, from the git history."""
 
 import json
 import shutil
@@ -6,20 +6,19 @@ import subprocess
 
 import pytest
 from helpers import ROOT, TINY, free_address, model_server, table
-from test_screen import lines
+from safetensors.torch import save_file
+from test_screen import lamp, lines, write_lamp_gate
 
 import fedgate
 from fedgate.runtime import models
 
-RELEASE = "b66716e"
 
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+@pytest.fixture(scope="module", params=["b66716e", "60fed35"])  # 0.1.0 and 0.2.0
+def release(request, tmp_path_factory):
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"needs a clone whose history has {RELEASE}")
-    folder = tmp_path_factory.mktemp("release")
+        pytest.skip(f"needs a clone whose history has {request.param}")
+    folder = tmp_path_factory.mktemp(request.param)
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return folder
 
@@ -90,10 +89,49 @@ def test_a_run_folder_its_gate_and_pending_videos_go_on(release, start, scenes, 
         again[name] == results["systems"]["f-binary"][name]
         for name in ("auc", "f1", "ece", "recall")
     )
-    assert (
-        "it is not known which code trained it"
-        in start("all", in_process=True, **settings).ends(0).output
-    )
-    assert table(out / "earlier/1/predictions/f-binary.csv") == gate
+    assert "training again" in start("all", in_process=True, **settings).ends(0).output
+    assert gate in map(table, out.rglob("predictions/f-binary.csv"))
     old, new = (models.read_model(file).weights for file in out.glob("models/*/model.safetensors"))
     assert all(old[name].equal(new[name]) for name in old)  # the arithmetic is still that release's
+
+
+def test_half_delivered_videos_go_on_and_nothing_is_sent_twice(release, start, tmp_path):
+    cams, out, address = tmp_path / "cams", tmp_path / "runs/screen", free_address()
+    lamp(cams / "a.mp4", [(0, 2)]), lamp(cams / "b.mp4", [(0, 2), (40, 42)], 60)
+    hub = write_lamp_gate(tmp_path / "hub")
+    if "b66716e" in release.name:
+        as_format_1(hub)
+    site = {"server": address, "key": hub / "keys/site-0.pem"}
+    with model_server() as http:
+        server = start(
+            "server",
+            root=release,
+            **TINY | {"vlm": http.url, "segment": 1},
+            out=hub,
+            listen=address,
+        )
+        server.says("training is over")
+        http.intervene = lambda request: (
+            len(http.requests) >= 3 and (400, {})
+        )  # from b's second event on
+        start("screen", cams, root=release, **site).ends(1)
+        server.kill()
+    refused = images(http.requests[2])
+    with model_server() as http:
+        start("server", out=hub, listen=address, vlm=http.url).says("training is over")
+        start("screen", cams, **site).says("2 classified").ends(0)
+    assert list(map(images, http.requests)) == [refused]
+    assert not list((out / "outbox").iterdir())
+    start("report", out=out).says("3 events. ").ends(0)
+    assert [row["class"] for row in table(out / "events.csv")] == ["Violence"] * 3
+
+
+def images(request):
+    return [part for part in request["messages"][0]["content"] if "image_url" in part]
+
+
+def as_format_1(hub):
+    weights, notes = models.unpack((hub / "checkpoint.safetensors").read_bytes(), hub)
+    del notes["policy"], notes["recipe"]["jitter"]
+    notes |= {"format": 1, "validation": [row[:3] for row in notes["validation"]]}
+    save_file(weights, hub / "checkpoint.safetensors", {"fedgate": json.dumps(notes)})

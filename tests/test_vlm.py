@@ -193,13 +193,11 @@ def test_the_two_prompts():
 
 
 def test_choosing_frames():
-    spans, scores = [range(100, 140), range(140, 180)], [0.0, 0.95]
-    assert choose_frames(spans, scores, tiny(vlm_frames=4)[1]) == approx(
-        [110, 130, 150, 170], abs=1
-    )
-    assert choose_frames([range(3)], [1], tiny(vlm_frames=8)[1]) == [0, 1, 2]
-    focused = choose_frames(spans, scores, tiny(vlm_frames=21, vlm_focus=True)[1])
-    assert sum(frame < 140 for frame in focused) == 1
+    scores = np.repeat([0.0, 0.95], 40)
+    assert choose_frames(scores, tiny(vlm_frames=4)[1]) == approx([10, 30, 50, 70], abs=1)
+    assert choose_frames(np.ones(3), tiny(vlm_frames=8)[1]) == [0, 1, 2]
+    focused = choose_frames(scores, tiny(vlm_frames=21, vlm_focus=True)[1])
+    assert sum(frame < 40 for frame in focused) == 1
 
 
 @pytest.mark.parametrize(

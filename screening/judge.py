@@ -1,0 +1,166 @@
+"""A saved gate at work on one recording, in one pass that holds only the latest pictures."""
+
+import itertools
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import clips, gate, vlm
+from ..config import ANOMALY, NORMAL, Recipe, Refusal
+from ..footage import listing
+from ..footage.account import Spans, joined
+from ..footage.reader import Reading, Shot
+from ..model import for_scoring
+from ..precision import Hardware
+from ..runtime import models
+from . import sight
+
+
+class Window(NamedTuple):
+    number: int
+    shots: list[Shot]
+    alarm: float  # log odds: as the footage is, or brightened if that gives more
+    is_blank: bool
+
+
+@dataclass
+class Event:
+    """Flagged stretches that touch each other."""
+
+    start: float  # seconds
+    end: float
+    score: float = -1.0  # of the highest of them
+    frames: list[float] = field(default_factory=list)  # the times of its pictures that may be sent
+    pictures: list[str] = field(default_factory=list)  # their files, which only the screener writes
+
+
+@dataclass
+class Verdict:
+    score: float = math.nan  # the paper's: from the mean of all windows
+    highest: float = 0.0  # screening's: the score of the highest stretch
+    windows: list[tuple[float, float, float]] = field(default_factory=list)  # (start, end, score)
+    events: list[Event] = field(default_factory=list)
+    doubt: str = ""  # why it may hold more than was seen
+    unseen: Spans = field(default_factory=list)
+
+    @property
+    def send(self) -> bool:
+        """What screening would do."""
+        return bool(self.events)
+
+
+# Takes an event as it ends, the shots that are chosen of it, and all that are in or just before those.
+Hold = Callable[[Event, list[Shot], list[Shot]], None]
+
+
+class Gate:
+    def __init__(self, packed: bytes, where: object, hardware: Hardware, rule: str) -> None:
+        saved, self.rules = models.unpack_gate(packed, where)
+        self.recipe, self.policy = saved.recipe, saved.policy
+        self.hardware, self.rule = hardware, rule
+        self.rules.require(rule, self.policy)
+        self.model = for_scoring(models.restore(saved.weights, self.recipe, hardware))
+        self.id = models.gate_id(packed)
+
+    def judge(self, path: str | Path, fps: float | None = None) -> Verdict:
+        """A video file, or a folder with the frames of one video, which are 1 / `fps` seconds apart."""
+        path = Path(path)
+        sources = [listing.Source(path)]
+        if path.is_dir():
+            sources = listing.list_folder(path.resolve(), os.listdir(path)).sources
+        if len(sources) != 1:
+            raise Refusal(f"{path} holds {len(sources)} videos: judge one at a time")
+        verdict = self.screen(Reading(sources[0], self.recipe.fps, fps), lambda *_: None)
+        if verdict.doubt and not verdict.send:
+            raise Refusal(f"cannot call {path} normal: {verdict.doubt}")
+        return verdict
+
+    def screen(self, reading: Reading, hold: Hold) -> Verdict:
+        verdict = Verdict()
+        windows = self.windows(reading, verdict)
+        for _, group in itertools.groupby(self.flagged(windows, verdict), lambda pair: pair[0]):
+            verdict.events.append(self.event((stretch for _, stretch in group), hold))
+        verdict.doubt = reading.account.shortfall() or reading.account.remark
+        verdict.unseen = reading.account.unseen
+        return verdict
+
+    def flagged(
+        self, windows: Iterator[Window], verdict: Verdict
+    ) -> Iterator[tuple[int, list[Window]]]:
+        """Each stretch that the rule sends, with the number of its event."""
+        event, last = 0, -2
+        for is_blank, run in itertools.groupby(windows, lambda window: window.is_blank):
+            for stretch in () if is_blank else gate.stretches(run, self.recipe.segment):
+                verdict.highest = max(verdict.highest, float(self.rules.score(alarm_of(stretch))))
+                if self.rules.sends(self.rule, alarm_of(stretch)):
+                    event += stretch[0].number > last + 1
+                    last = stretch[-1].number
+                    yield event, stretch
+
+    def event(self, stretches: Iterator[list[Window]], hold: Hold) -> Event:
+        first = next(stretches)
+        event = Event(first[0].shots[0].start, 0.0)
+        recent = deque(first, maxlen=2 * self.recipe.segment)
+        for stretch in itertools.chain([first], stretches):
+            recent.extend([window for window in stretch if window.number > recent[-1].number])
+            event.end = stretch[-1].shots[-1].end
+            score = float(self.rules.score(alarm_of(stretch)))
+            if score > event.score:
+                event.score, highest, near = score, stretch, list(recent)
+        # The last window may overlap the one before, so shots go by their times.
+        scores = {shot.start: self.rules.score(one.alarm) for one in highest for shot in one.shots}
+        shots = list({shot.start: shot for one in near for shot in one.shots}.values())
+        places = vlm.choose_frames(np.array(list(scores.values())), self.policy)
+        chosen = [shots[place - len(scores)] for place in places]
+        event.frames = [round(shot.start, 3) for shot in chosen]
+        hold(event, chosen, shots)
+        return event
+
+    def windows(self, reading: Reading, verdict: Verdict) -> Iterator[Window]:
+        """Scored in batches. What is blank goes into the reading's account."""
+        length, lost = clips.window_length(self.recipe), reading.account.lost
+        remaining, total = enumerate(self.hops(reading.shots())), 0.0
+        while batch := list(itertools.islice(remaining, min(self.recipe.batch, gate.MAX_BATCH))):
+            pixels = [clip_of(shots[-length:], self.recipe) for _, shots in batch]
+            scores = zip(batch, pixels, self.log_odds(pixels), strict=True)
+            for (number, shots), clip, log_odds in scores:
+                blank = sight.blank_frames(np.stack([shot.small for shot in shots]))
+                spans = [(shot.start, shot.end) for shot in itertools.compress(shots, blank)]
+                lost[-1:] = joined(lost[-1:] + spans)
+                alarm = log_odds
+                if not blank.all() and sight.contrast(clip) < sight.DIM:
+                    alarm = max(log_odds, *self.log_odds([sight.brightened(clip)]))
+                shots, total = shots[-length:], total + log_odds
+                score, verdict.score = self.rules.score([log_odds, total / (number + 1)]).tolist()
+                verdict.windows.append((shots[0].start, shots[-1].end, score))
+                yield Window(number, shots, alarm, bool(blank.all()))
+
+    def hops(self, shots: Iterator[Shot]) -> Iterator[list[Shot]]:
+        """The shots up to the end of each window. A slow camera's are given once, never repeated."""
+        hop = clips.hop(self.recipe)
+        new = list(itertools.islice(shots, clips.window_length(self.recipe)))
+        recent: deque[Shot] = deque(maxlen=hop)
+        while new:
+            recent.extend(new)  # if they are few, the last window overlaps the one before
+            yield list(recent)
+            new = list(itertools.islice(shots, hop))
+
+    def log_odds(self, pixels: list[np.ndarray]) -> list[float]:
+        logits = gate.logits_of(self.model, np.stack(pixels), self.recipe, self.hardware)
+        if not np.isfinite(logits).all():
+            raise Refusal("the gate gave no score: train it again")
+        return (logits[:, ANOMALY] - logits[:, NORMAL]).tolist()
+
+
+def alarm_of(stretch: list[Window]) -> float:
+    return sum(window.alarm for window in stretch) / len(stretch)
+
+
+def clip_of(shots: list[Shot], recipe: Recipe) -> np.ndarray:  # (T, 64, 64, 3)
+    return np.stack([shots[n].small for n in clips.positions(len(shots), 0, recipe)])
