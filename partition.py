@@ -90,6 +90,6 @@ def set_aside(
 
 
 if __name__ == "__main__":
-    from fedgate.footage.lists import write_partition
+    from fedgate.experiment.deal import write_partition
 
     write_partition()

@@ -72,7 +72,7 @@ def measure(side: str, sites: int = 3) -> dict[str, float]:
     """In the working folder, which must be empty."""
     if side == "echo":
         return {"seconds": echo()}
-    from fedgate.footage import synthetic
+    from fedgate.experiment import synthetic
 
     synthetic.write(Path("data"), {"Train": [1, 0, 0, 0, 1]})
     Path("site-0.txt").write_text("DestructionTrain000\nNormalVideosTrain000\n")

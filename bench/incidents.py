@@ -20,6 +20,7 @@ from scipy.stats import binomtest
 
 from fedgate import metrics, vlm
 from fedgate.config import SMALL_VLM, configure
+from fedgate.experiment import answers
 from fedgate.footage import cache, dataset
 from fedgate.runtime import machine
 from fedgate.runtime.vlm_backend import Backend
@@ -43,7 +44,7 @@ def incidents(root, split):
         found, cache.build(found, RECIPE.fps, Path("fedgate-cache")), strict=True
     ):
         chosen = vlm.even_frames(len(video.frames()), POLICY)
-        stills.append(cache.read_stills(one.source, RECIPE.fps, chosen, POLICY.vlm_size))
+        stills.append(answers.read_stills(one.source, RECIPE.fps, chosen, POLICY.vlm_size))
     return stills, np.array([video.label for video in found])
 
 

@@ -12,7 +12,8 @@ import torch
 
 from fedgate import fedavg, gate, metrics, partition, refit, train
 from fedgate.config import configure
-from fedgate.footage import cache, dataset, synthetic
+from fedgate.experiment import deal, synthetic
+from fedgate.footage import cache, dataset
 from fedgate.model import new_model, weights_of
 from fedgate.nodes.site import LocalSites, Site
 from fedgate.precision import CPU
@@ -25,7 +26,7 @@ def scenes():
         OUT / "scenes", {"Train": [14, 80, 42, 25, 160], "Test": [15, 25, 19, 12, 75]}
     )
     found = dataset.find_videos(data, configure("quick").recipe.folders)
-    return [cache.build(part, 3, OUT / "cache") for part in dataset.train_and_test(found, 0)]
+    return [cache.build(part, 3, OUT / "cache") for part in deal.train_and_test(found, 0)]
 
 
 def one_draw(class_weights, seed):

@@ -96,7 +96,8 @@ def load(ours: bool) -> float:
     from PIL import Image
 
     from fedgate import clips
-    from fedgate.footage import cache, dataset, synthetic
+    from fedgate.experiment import synthetic
+    from fedgate.footage import cache, dataset
 
     recipe, rng = configure("paper")[0], np.random.default_rng(0)
     Path("data/Fighting").mkdir(parents=True)
@@ -133,7 +134,7 @@ def vlm(ours: bool) -> float:
     import numpy as np
     import torch
 
-    from fedgate.footage import synthetic
+    from fedgate.experiment import synthetic
     from fedgate.runtime.vlm_local import LocalVLM
     from fedgate.vlm import question
 

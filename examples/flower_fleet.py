@@ -21,7 +21,7 @@ import torch
 
 from fedgate import fedavg, partition, train
 from fedgate.config import PRESETS, Recipe, configure
-from fedgate.footage import cache, dataset, lists
+from fedgate.footage import cache, dataset, names
 from fedgate.model import new_model
 from fedgate.precision import CPU
 from fedgate.runtime.models import Checkpoint
@@ -29,7 +29,7 @@ from fedgate.runtime.models import Checkpoint
 
 class Site(flwr.client.NumPyClient):
     def __init__(self, args: argparse.Namespace, recipe: Recipe) -> None:
-        mine = lists.named_in(args.videos, dataset.find_videos(args.data, recipe.folders))
+        mine = names.named_in(args.videos, dataset.find_videos(args.data, recipe.folders))
         videos = cache.build(mine, recipe.fps, Path("fedgate-cache"))
         training, _ = partition.set_aside(videos, recipe.validation, recipe.seed)
         self.trainer = train.Trainer(new_model(recipe, CPU), training, recipe, CPU, args.number)

@@ -4,10 +4,14 @@ import hashlib
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 from .. import vlm
+from ..config import Refusal
+from ..footage.listing import Source
+from ..footage.reader import Reading, as_jpeg
 from ..runtime import storage, vlm_backend
 from ..runtime.terminal import say
 from ..runtime.vlm_backend import Backend
@@ -62,3 +66,14 @@ class Answers:
                 say(f"a video gets no label: {failure}")
                 raise NoLabel from None
         return answers
+
+
+def read_stills(source: Source, fps: float, chosen: list[int], side: int) -> Stills:
+    """Some frames of a video in the cache, from the source's own pixels."""
+    shots = Reading(source, fps).shots()
+    frames = ((shot.picture, shot.start + n / fps) for shot in shots for n in range(shot.times))
+    found = [frame for n, frame in enumerate(islice(frames, chosen[-1] + 1)) if n in chosen]
+    if len(found) < len(chosen):
+        raise Refusal(f"{source.path} has become shorter since it was scored: run this again")
+    jpegs = [as_jpeg(picture, side) for picture, _ in found]
+    return Stills(jpegs, [seconds - found[0][1] for _, seconds in found])

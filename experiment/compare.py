@@ -5,9 +5,9 @@ from pathlib import Path
 
 from .. import gate, partition, routing, systems
 from ..config import SYSTEMS, Options, Refusal, Settings, public_name
-from ..footage.cache import content_hash
 from ..gate import Window
 from ..model import Network
+from ..nodes.site import content_hash
 from ..partition import V, Video
 from ..precision import Hardware
 from ..runtime import machine, models, storage

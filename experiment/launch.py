@@ -13,6 +13,7 @@ from ..config import Options, Refusal, Settings
 from ..nodes import client
 from ..nodes.server import Server
 from ..runtime import machine, processes
+from ..runtime.models import Declaration
 from ..runtime.terminal import printable
 
 
@@ -39,7 +40,7 @@ def watch(site: BaseProcess, server: Server) -> None:
         )
 
 
-def federate(settings: Settings) -> None:
+def federate(settings: Settings, plan: dict[int, Declaration]) -> None:
     """Train from the lists site-<n>.txt in --out, which becomes the server's folder."""
     recipe, policy, options = settings
     folder = options.out
@@ -55,6 +56,11 @@ def federate(settings: Settings) -> None:
                 site.start()
                 sites.append(site)
                 threading.Thread(target=watch, args=(site, server), daemon=True).start()
+            server.sites.gather()
+            if server.sites.declared != plan:
+                raise Refusal(
+                    "the sites found other videos than the plan has: leave --data as it is, and run again"
+                )
             server.train()
         finally:
             server.sites.stop(Refusal("the training has ended"))

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from numpy import ndarray
 
-from ..config import GATE_CLASSES, NORMAL, Classes, Refusal
-from ..footage import tables
+from ..config import GATE_CLASSES, Classes, Refusal, read_text
 from ..metrics import NO_LABEL
 from ..partition import Video
+from ..runtime import tables
 from ..runtime.tables import as_csv
 from ..systems import SCREENING, Predictions, Tested
 
@@ -51,7 +51,7 @@ def windows_csv(videos: list[Video], model: Tested, classes: Classes | None) -> 
 
 def read_columns(file: Path) -> dict[str, list[str]]:
     """The cells under each heading, with the rows sorted by video."""
-    table = tables.read_rows(file, {"video", "label", "predicted", "sent"})
+    table = tables.read_rows(read_text(file), {"video", "label", "predicted", "sent"}, file)
     if len(table) < 2:
         raise Refusal(
             f"{file} needs the header video,label,predicted,sent,score_<Class>,... and a row a video"
@@ -83,7 +83,9 @@ def read(file: Path) -> Predictions:
         for name in [*columns["predicted"], *columns["label"], *GATE_CLASSES.names]
     }
     names = [spelling.get(name.lower(), name) for name in names]
-    names.sort(key=lambda name: name == GATE_CLASSES.names[NORMAL])  # the normal class is last
+    names.sort(
+        key=lambda name: name.lower() in ("normal", "normalvideos")
+    )  # the normal class is last
     columns = {heading.lower(): cells for heading, cells in columns.items()}
     if len(names) < 2:
         raise Refusal(f"{file} needs a column score_<Class> for each class")

@@ -20,7 +20,11 @@ PAIRS = [
 
 
 def is_gate(system: str, p: Predictions) -> bool:
-    return system.endswith("-binary") if system in SYSTEMS else p.classes == GATE_CLASSES
+    return (
+        system.endswith("-binary")
+        if system in SYSTEMS
+        else p.classes.anomalies == GATE_CLASSES.anomalies
+    )
 
 
 def headline(system: str, p: Predictions, rows: ndarray | slice = slice(None)) -> dict[str, float]:

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from ..config import SYSTEMS, Recipe, Refusal, Settings, configure, differences
-from ..footage import cache, dataset, lists, synthetic
-from ..footage.dataset import Found
+from ..footage import cache, dataset
+from ..footage.names import Found
 from ..model import BACKBONE
 from ..nodes.client import with_own_folders
 from ..partition import Labelled, Video
 from ..precision import Hardware
 from ..runtime import machine, models, storage
-from ..runtime.terminal import Notes
+from ..runtime.terminal import Note, say
 from ..runtime.vlm_backend import Backend
 from ..systems import SecondStage, TestSet
 from ..vlm import Stills
-from . import compare, folder, report
+from . import answers, compare, deal, folder, report, synthetic
 from .answers import Answers
 from .compare import Outcome
 from .folder import Job
@@ -41,20 +41,20 @@ def second_stage(found: list[Found], settings: Settings, hardware: Hardware) -> 
 
     @lru_cache(maxsize=2000)  # several systems send the same frames
     def read(name: str, frames: tuple[int, ...]) -> Stills:
-        return cache.read_stills(sources[name], recipe.fps, list(frames), policy.vlm_size)
+        return answers.read_stills(sources[name], recipe.fps, list(frames), policy.vlm_size)
 
     def stills(video: Video, frames: list[int]) -> Stills:
         return read(video.name, tuple(frames))
 
-    answers = Answers(Backend(policy, options, hardware), options.out / "cache")
-    return SecondStage(stills, answers.ask)
+    asked = Answers(Backend(policy, options, hardware), options.out / "cache")
+    return SecondStage(stills, asked.ask)
 
 
 def given_sites(
     found: list[Found], lists_folder: Path, seed: int
 ) -> tuple[list[list[Found]], list[Found]]:
     """--sites: each site's videos, and the test videos."""
-    sites = lists.read_sites(lists_folder, found)
+    sites = deal.read_sites(lists_folder, found)
     listed = {video.name for site in sites for video in site}
     unlisted = [video for video in found if video.name not in listed]
     if unlisted and not found[0].split:
@@ -62,7 +62,7 @@ def given_sites(
             f"the data has no split: the {len(unlisted)} videos that are in no list are for testing"
         )
         return sites, unlisted
-    train, test = dataset.train_and_test(found, seed)
+    train, test = deal.train_and_test(found, seed)
     for_testing = set(test)
     left_out = [video.name for video in train if video.name not in listed]
     if left_out:
@@ -72,22 +72,21 @@ def given_sites(
     return [[video for video in site if video not in for_testing] for site in sites], test
 
 
-def train_and_compare(data: Path, settings: Settings, hardware: Hardware, notes: Notes) -> Outcome:
+def train_and_compare(data: Path, settings: Settings, hardware: Hardware, note: Note) -> Outcome:
     # All that can be refused comes before the first training.
     recipe, policy, options = settings
-    found = dataset.find_videos(data, recipe.folders, notes)
+    found = dataset.find_videos(data, recipe.folders, note)
     if options.sites:
         sites, held_out = given_sites(found, options.sites, recipe.seed)
         pool, draws = [video for site in sites for video in site], [sites] * options.draws
         settings = settings._replace(recipe=replace(recipe, clients=len(sites)))
     else:
-        pool, held_out = dataset.train_and_test(found, recipe.seed)
+        pool, held_out = deal.train_and_test(found, recipe.seed)
         require_enough(data, pool, held_out, recipe)
         draws = compare.draw_sites(pool, settings)
     vlm = second_stage(held_out, settings, hardware)
     decoded = {
-        video.name: video
-        for video in cache.build(pool + held_out, recipe.fps, options.cache, notes)
+        video.name: video for video in cache.build(pool + held_out, recipe.fps, options.cache, note)
     }
 
     def readable(videos: list[Found]) -> list[Video]:
@@ -113,16 +112,16 @@ def require_enough(
 
 
 def judge_saved_gate(
-    file: Path, data: Path, settings: Settings, hardware: Hardware, notes: Notes
+    file: Path, data: Path, settings: Settings, hardware: Hardware, note: Note
 ) -> Outcome:
     """--model: the gate with its own thresholds, on the test split, or on all videos if there is none."""
     recipe, policy, options = settings
     saved, rules = models.unpack_gate(file.read_bytes(), file)
     saved = replace(saved, rules=replace(rules, threshold=policy.threshold))
-    found = dataset.find_videos(data, with_own_folders(recipe, options).folders, notes)
+    found = dataset.find_videos(data, with_own_folders(recipe, options).folders, note)
     held_out = [video for video in found if video.split != "train"]
     vlm = second_stage(held_out, settings, hardware)
-    test = TestSet(cache.build(held_out, recipe.fps, options.cache, notes), recipe, policy)
+    test = TestSet(cache.build(held_out, recipe.fps, options.cache, note), recipe, policy)
     dataset.print_found({"test": test.videos}, recipe.classes)
     if not test.videos:
         raise Refusal(f"{data} has no test videos: give --data the videos to judge")
@@ -181,11 +180,16 @@ def run(preset: str, given: dict[str, Any]) -> None:
     with storage.exclusive(options.out):
         data = options.data or synthetic.write(options.out / "demo-data")
         settings = settings._replace(options=replace(options, data=data))
-        notes = Notes()
+        notes = []
+
+        def note(line: str) -> None:
+            notes.append(line)  # for the report
+            say(line)
+
         if options.model:
-            outcome = judge_saved_gate(options.model, data, settings, hardware, notes)
+            outcome = judge_saved_gate(options.model, data, settings, hardware, note)
         else:
-            outcome = train_and_compare(data, settings, hardware, notes)
+            outcome = train_and_compare(data, settings, hardware, note)
         facts = outcome.facts(str(options.data) if options.data else None)
-        folder.save(options.out, replace(facts, notes=notes.lines), outcome.tables())
+        folder.save(options.out, replace(facts, notes=notes), outcome.tables())
         report.build(options.out)

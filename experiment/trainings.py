@@ -15,16 +15,14 @@ from torch.optim import Adam
 
 from .. import clips, train
 from ..config import Recipe, Refusal, Settings, differences
-from ..footage import lists
-from ..footage.cache import content_hash
 from ..model import Network, Weights, new_model, weights_of
 from ..nodes import federation, quality
-from ..nodes.site import LocalSites, Site
+from ..nodes.site import LocalSites, Site, content_hash
 from ..partition import Video
 from ..precision import Hardware
 from ..runtime import models, storage
 from ..runtime.models import Checkpoint, RoundRecord
-from . import launch, provenance
+from . import deal, launch, provenance
 
 
 @dataclass(frozen=True)
@@ -141,9 +139,11 @@ class Training:
     def fit(self) -> None:
         recipe, policy, options = self.settings
         if self.federated:
-            lists.write_sites(self.videos, recipe.classes, self.folder)
+            deal.write_sites(self.videos, recipe.classes, self.folder)
         if self.federated and not options.in_process:
-            launch.federate(Settings(recipe, policy, replace(options, out=self.folder)))
+            launch.federate(
+                Settings(recipe, policy, replace(options, out=self.folder)), self.sites().declared
+            )
             return
         if self.file.exists():
             checkpoint = models.read_checkpoint(self.file)

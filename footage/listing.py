@@ -4,7 +4,7 @@ import calendar
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -18,17 +18,15 @@ PAPERWORK = {"txt", "md", "csv", "tsv", "xlsx", "json", "jsonl", "toml", "xml", 
              "srt", "m3u8", "thumb"}
 # fmt: on
 # Folders of indexes and thumbnails, and recycle bins, as systems and NAS boxes name them.
-LITTER = (
-    r"(?i)\..*|__MACOSX|@eaDir|@tmp|@Transcode|System Volume Information|lost\+found|thumb(nail)?s"
-)
-BINS = r"(?i)[#@$]recycle(\.bin)?|recycle[rd]|Network Trash Folder|#snapshot|@recently-snapshot"
+LITTER = r"\..*|__MACOSX|@eaDir|@tmp|@Transcode|System Volume Information|lost\+found|thumb(nail)?s"
+BINS = r"[#@$]recycle(\.bin)?|recycle[rd]|Network Trash Folder|#snapshot|@recently-snapshot"
 NUMBERED = re.compile(r"(.*\D|)(\d+)(\D*)", re.DOTALL)  # its start, its last number, its ending
 TIMED = re.compile(
-    r"""(?P<start>.*?)(?<!\d)
+    r"""^(?P<start>.*?)(?<!\d)
     (?: (?P<dated> 20\d\d\D?(?:0[1-9]|1[0-2])\D?[0-3]\d \D? [0-2]\d\D?[0-5]\d\D?[0-5]\d )
       | (?P<of_day> [0-2]\d[-:.][0-5]\d[-:.][0-5]\d )
       | (?P<unix> 1\d{9} ) )
-    (?: \.?(?P<fraction>\d+) | [-_](?P<counter>\d+) )? (?P<ending>\D*) \.\w+""",
+    (?: \.?(?P<fraction>\d+) | [-_](?P<counter>\d+) )? (?P<ending>\D*) \.\w+\Z""",
     re.VERBOSE,
 )
 DAY = 24 * 3600
@@ -62,7 +60,7 @@ class Listing:
     """One folder, without those below it."""
 
     folder: Path
-    others: list[str] = field(default_factory=list)  # names of files that are no footage
+    others: list[Path] = field(default_factory=list)  # files that are no footage
     sources: list[Source] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)  # might be footage, but is not taken
 
@@ -75,104 +73,93 @@ def walk(root: Path, fail: Callable[[OSError], None], skip: str = "") -> Iterato
             continue
         seen.add(os.path.realpath(folder))
         listing = list_folder(Path(folder), files)
-        listing.passed_over += [Path(folder, name) for name in folders if re.fullmatch(BINS, name)]
-        folders[:] = sorted(name for name in folders if not re.fullmatch(LITTER, name))
-        folders[:] = [name for name in folders if not re.fullmatch(BINS, name)]
+        listing.passed_over += [
+            Path(folder, name) for name in folders if re.fullmatch(BINS, name, re.I)
+        ]
+        folders[:] = sorted(
+            name for name in folders if not re.fullmatch(f"{LITTER}|{BINS}", name, re.I)
+        )
         yield listing
 
 
 def list_folder(folder: Path, files: list[str]) -> Listing:
     listing = Listing(folder)
-    runs: dict[tuple[str, str], Run] = defaultdict(
-        list
-    )  # by the start and the ending of their names
-    parts = [(name, *name.rpartition(".")[::2]) for name in sorted(files) if name[0] != "."]
-    films = {stem for _, stem, suffix in parts if suffix.lower() in VIDEOS and suffix != "gif"}
-    for name, stem, suffix in parts:
-        suffix = suffix.lower()
+    runs: dict[tuple[str, str], Run] = defaultdict(list)  # by the start and ending of their names
+    parts = [name.rpartition(".") for name in sorted(files) if name[0] != "."]
+    films = {stem for stem, _, suffix in parts if suffix.lower() in VIDEOS and suffix != "gif"}
+    for stem, dot, suffix in parts:
+        name, suffix = stem + dot + suffix, suffix.lower()
         numbered = suffix in IMAGES and NUMBERED.fullmatch(stem)
         if stem in films and suffix in (*IMAGES, "gif"):  # a video's thumbnail or preview
             continue
-        if suffix in VIDEOS:
-            listing.sources.append(Source(folder / name))
-        elif numbered:
+        if numbered:
             runs[numbered[1].rstrip("_-. "), numbered[3]].append((int(numbered[2]), name))
+        elif suffix in VIDEOS:
+            listing.sources.append(Source(folder / name))
         else:
-            listing.others.append(name)
-            listing.passed_over += [] if suffix in PAPERWORK else [folder / name]
-    timed, taken = take_timed(runs), set()
-    for (start, ending), frames in sorted([*runs.items(), *timed.items()]):
-        is_timed = frames is timed.get((start, ending))
-        places, names = zip(*(frames if is_timed else sorted(frames)), strict=True)
-        if follow_closely(places, is_timed, bool(films)) and not re.search("thumb|analys", ending):
-            name = start or folder.name
-            name += ending if name in taken else ""
-            taken.add(name)
+            listing.others.append(folder / name)
+    for (start, ending), frames in sorted(by_time(runs).items()):
+        places, names = zip(*frames, strict=True)
+        name = start or folder.name
+        name += ending * any(source.path.name == name for source in listing.sources[-3:])
+        if follow_closely(places, bool(films)) and not re.search("thumb|analys", ending):
             listing.sources.append(Source(folder / name, names))
         else:
             listing.passed_over += [folder / name for name in names]
+    listing.passed_over += [
+        path for path in listing.others if path.suffix[1:].lower() not in PAPERWORK
+    ]
     return listing
 
 
-def seconds_in(name: str) -> float | None:
+def seconds_in(name: str) -> float:
     """The time in an image's name: a date and a time, a time of day, or Unix time."""
-    match = TIMED.fullmatch(name)
-    if not match:
-        return None
+    (match,) = TIMED.finditer(name)
     digits = re.sub(r"\D", "", match["dated"] or f"19700101{match['of_day'] or '000000'}")
     fields = [int(digits[:4]), *(int(digits[n : n + 2]) for n in range(4, 14, 2))]
     return calendar.timegm(tuple(fields)) + float(f"{match['unix'] or 0}.{match['fraction'] or 0}")
 
 
-def take_timed(runs: dict[tuple[str, str], Run]) -> dict[tuple[str, str], Run]:
-    """Images that are named by their time make one run, though more than their last number differs."""
+def by_time(runs: dict[tuple[str, str], Run]) -> dict[tuple[str, str], Run]:
+    """Each run in order. Images that are named by their time make one, whatever numbers differ."""
     pools = defaultdict(list)
     for key, frames in runs.items():
         match = TIMED.fullmatch(frames[0][1])
         if match and all(TIMED.fullmatch(name) for _, name in frames):
-            pools[match["start"].rstrip("_-. "), match["ending"], not match["counter"]].append(key)
-    timed = {}
+            pools[match["start"].rstrip("_-. "), match["ending"], match["counter"] is None].append(
+                key
+            )
+        frames.sort()
     for (start, ending, only_times), keys in pools.items():
-        order = sorted((seconds_in(name) or 0.0, n, name) for key in keys for n, name in runs[key])
+        order = sorted((seconds_in(name), n, name) for key in keys for n, name in runs[key])
         run = [(seconds, name) for seconds, _, name in order]
         # Before a counter, times that lie far apart are the names of several videos.
-        if only_times or follow_closely(tuple(seconds for seconds, _ in run), True, False):
-            timed[start, ending] = across_midnight(run)
+        if only_times or follow_closely([seconds for seconds, _ in run], False):
             for key in keys:
                 del runs[key]
-    return timed
+            # With no date, the evening comes before a gap of half a day.
+            evening = [
+                n for n in range(1, len(run)) if run[n - 1][0] + DAY / 2 < run[n][0] < DAY
+            ] or [0]
+            runs[start, ending] = run[evening[0] :] + run[: evening[0]]
+    return runs
 
 
-def across_midnight(run: Run) -> Run:
-    """Times with no date begin after a gap of half a day, if there is one."""
-    for n in range(1, len(run)):
-        if run[n][0] < DAY and run[n][0] - run[n - 1][0] > DAY / 2:
-            return run[n:] + run[:n]
-    return run
-
-
-def steps_of(places: tuple[float, ...]) -> list[float]:
-    return [later - earlier for earlier, later in pairwise(sorted(set(places)))]
-
-
-def follow_closely(places: tuple[float, ...], is_timed: bool, beside_videos: bool) -> bool:
-    """Frames do, where snapshots are far apart, or few and beside a video file."""
-    steps = steps_of(places)
-    if is_timed:
+def follow_closely(places: Sequence[float], beside_videos: bool) -> bool:
+    """Frames do, where snapshots are far apart, or few and beside a video file. A float is a time."""
+    steps = [later - earlier for earlier, later in pairwise(sorted(set(places)))]
+    if isinstance(places[0], float):
         return len(places) >= (10 if beside_videos else 3) and median_low(steps or [DAY]) <= 2
-    if len(places) < 3 and beside_videos:
-        return False
     is_even = len(steps) >= 4 and max(steps) < 1.2 * min(steps)
-    return is_even or (median_low(steps) <= 100 if steps else places[0] <= 1)
+    is_close = median_low(steps) <= 100 if steps else places[0] <= 1
+    return (is_even or is_close) and not (beside_videos and len(places) < 3)
 
 
-def pauses(names: tuple[str, ...]) -> dict[int, float]:
+def pauses(names: Sequence[str]) -> dict[int, float]:
     """Among frames that are named by their time: the seconds that are missing before frame n."""
-    times = tuple(seconds for seconds in map(seconds_in, names) if seconds is not None)
-    if len(times) < len(names):
-        return {}
-    usual = median_low(steps_of(times) or [0])
+    times = [seconds_in(name) for name in names] if all(map(TIMED.fullmatch, names)) else []
     steps = [later - earlier + DAY * (later < earlier) for earlier, later in pairwise(times)]
+    usual = median_low([step for step in steps if step] or [0])
     return {n: step - usual for n, step in enumerate(steps, 1) if step > max(1, 5 * usual)}
 
 

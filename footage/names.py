@@ -1,63 +1,96 @@
-"""Videos' names, and lists of them."""
+"""Videos' names, and lists of them: those of a split, and those of a site."""
 
 import re
 import unicodedata
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
-from ..config import read_text
+from ..config import Refusal, read_text
+from ..partition import Labelled
+from ..runtime import tables
 from ..runtime.terminal import printable
-from . import tables
 from .listing import VIDEOS, Source
 
 HEADINGS = ["video", "videos", "name", "file", "filename", "path"]
 
 
+@dataclass(frozen=True)
+class Found(Labelled):
+    """A video on disk."""
+
+    split: str | None  # "train", "test", or None if the data has no split
+    source: Source
+    paths: list[Path]  # what a list may call it or its copies, with no extension
+    place: Path  # its path below its class's folder, which a copy shares
+
+    @property
+    def stem(self) -> str:
+        """Its name, unless another video has it too."""
+        return plain(self.paths[0].name) or "unnamed"
+
+
 def plain(name: str) -> str:
     """macOS stores accents in another form than they are typed, and a name may hold any bytes."""
-    text = name.encode(errors="backslashreplace").decode()
-    return printable(unicodedata.normalize("NFC", text).strip())
-
-
-def read_list(path: Path) -> list[str]:
-    """One name a line, or the names' column of a table."""
-    for heading in HEADINGS:
-        rows = tables.read_rows(path, {heading})
-        if rows:
-            column = [cell.lower() for cell in rows[0]].index(heading)
-            return [plain(row[column]) for row in rows[1:] if len(row) > column and row[column]]
-    lines = [line.strip(" \t,;") for line in read_text(path).splitlines()]
-    return [plain(line.replace("\t", " ")) for line in lines if line]
+    return printable(unicodedata.normalize("NFC", name).strip())
 
 
 class Index:
-    """Finds the video that a line of a list means, with or without its folders and its extension."""
+    """Finds what a line means: a video's exact name, or else the end of its path."""
 
-    def __init__(self, names: list[str], sources: list[Source]) -> None:
-        paths = [{plain(part).lower() for part in source.path.parent.parts} for source in sources]
-        self.folders = set.union(*paths) - set.intersection(*paths)  # those that tell videos apart
-        self.exact = {name: number for number, name in enumerate(names)}
-        # The end of a path, in lower case -> the videos there.
-        self.endings: dict[str, set[int]] = {}
-        for number, (name, source) in enumerate(zip(names, sources, strict=True)):
-            parts = [plain(part).lower() for part in (*source.path.parent.parts, source.name)]
-            if source.images and plain(source.path.parent.name) == name.rpartition("/")[2]:
-                parts.pop()  # it is named after its folder
-            for start in range(len(parts)):
-                self.endings.setdefault("/".join(parts[start:]), set()).add(number)
+    def __init__(self, videos: list[Found]) -> None:
+        self.exact = {video.name: [video] for video in videos}
+        self.endings: dict[tuple[str, ...], list[Found]] = defaultdict(list)
+        for video in videos:
+            for path in video.paths:
+                parts = Path(plain(str(path)).lower()).parts
+                for start in range(len(parts)):
+                    self.endings[parts[start:]].append(video)
+        folders = [set(plain(str(video.paths[0].parent)).lower().split("/")) for video in videos]
+        self.telling = set.union(*folders) - set.intersection(*folders)  # these tell videos apart
 
-    def find(self, line: str) -> int | None:
-        """None if it means no video, or several."""
-        first_cell = re.split(r"[,;]", line)[0]
+    def find(self, line: str) -> list[Found]:
+        """Several are forms of one video, such as its file and its frames."""
+        first_cell = re.split(r"[,;\t]", line)[0].strip('" ')
         without_label = re.sub(r"(\s+-?\d+)+$", "", first_cell)  # as in "fight/001.mp4 1"
-        for text in (line, line.strip('"'), first_cell.strip('" '), without_label):
+        for text in map(plain, (line, line.strip('" '), first_cell, without_label)):
             if text in self.exact:
                 return self.exact[text]
             path = PurePosixPath(text.replace("\\", "/").lower())
             parts = (path.with_suffix("") if path.suffix[1:] in VIDEOS else path).parts
-            for start in range(len(parts)):  # a list's folders may differ from those on disk
-                found = self.endings.get("/".join(parts[start:]), set())
-                if found:
-                    return min(found) if len(found) == 1 else None
-                if parts[start] in self.folders:  # without it, the line could mean another video
-                    break
-        return None
+            while parts and parts not in self.endings and parts[0] not in self.telling:
+                parts = parts[1:]  # a list's folders may differ from those on disk
+            found = self.endings.get(parts, [])
+            if len({(video.label, video.split, video.stem) for video in found}) == 1:
+                return found
+        return []
+
+    def read(self, path: Path) -> dict[str, list[Found]]:
+        """One video a line. It is a table only if a heading comes before any video."""
+        lines = [
+            line
+            for line in read_text(path).splitlines()
+            if line.strip(" \t,;") or line in self.exact
+        ]
+        above = "\n".join(takewhile(lambda line: not self.find(line), lines))
+        for heading in HEADINGS:
+            if tables.read_rows(above, {heading}, path):
+                header, *rows = tables.read_rows(read_text(path), {heading}, path)
+                column = [cell.lower() for cell in header].index(heading)
+                return {
+                    row[column]: self.find(row[column]) for row in rows if any(row[column:][:1])
+                }
+        return {line: self.find(line) for line in lines}
+
+
+def named_in(path: Path, videos: list[Found]) -> list[Found]:
+    """The training videos that a list names."""
+    chosen = set()
+    for line, found in Index(videos).read(path).items():
+        if not found or found[0].split == "test":
+            raise Refusal(
+                f"{path} names {line.strip()}, which is no training video here, or several: mend the list"
+            )
+        chosen |= {video.name for video in found}
+    return [video for video in videos if video.name in chosen]

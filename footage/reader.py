@@ -12,9 +12,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..config import MAX_VLM_SIZE
-from . import listing, video
 from .account import Account, Timed, check_length, check_size
-from .listing import Source
+from .listing import Source, pauses
 
 SIDE = 64  # the paper's frames are 64x64, and all footage is brought to that for the CNN
 
@@ -45,11 +44,15 @@ class Reading:
             if self.source.images:
                 yield from self.sample(self.timed_images(), lambda image: image)
             else:
+                from . import video  # here, since folders of frames need no PyAV
+
                 with video.open_container(self.source.path, self.own_fps) as container:
                     timed = video.timed(self.source.path, container, self.account)
-                    yield from self.sample(timed, video.Pictures(container))
+                    yield from self.sample(timed, video.converter(container))
             if self.source.stats() not in (self.stats, []):
                 raise ValueError("it changed while it was read")
+        except ImportError:
+            self.account.error = "a video file needs the video extra: pip install '.[video]'"
         except Exception as error:  # decoders raise many kinds, and no file may end the run
             self.account.error = str(getattr(error, "strerror", None) or error) or repr(error)
             self.account.may_pass = isinstance(error, OSError)
@@ -76,12 +79,11 @@ class Reading:
         check_length(len(names) * period)
         if len({re.sub(r"(?<![\d.])0+(?=\d)|\.\w+$", "", name) for name in names}) < len(names):
             raise ValueError("two of its frames have the same number")
-        pauses = listing.pauses(names)
+        missing = pauses(names)
         for number, file in enumerate(self.source.files()):
-            start = number * period + self.account.skipped
-            if number in pauses:
-                self.account.add_gap(start, start + pauses[number], is_damage=False)
-                start += pauses[number]
+            start = number * period + self.account.skipped + missing.get(number, 0)
+            if number in missing:
+                self.account.add_gap(start - missing[number], start, is_damage=False)
             try:
                 yield read_image(file), start
             except (OSError, SyntaxError, Image.DecompressionBombError):

@@ -1,91 +1,113 @@
 """The split that a data set's maker chose, from its folders or its lists. It is used or refused."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..config import Refusal
-from ..runtime.terminal import Notes
-from . import names
-from .listing import Source
+from ..runtime.terminal import Note
+from .names import Found, Index
 
-WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
-WORDS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
-LOOSELY = re.compile(r"(?<![a-z])(train|test|val(?=(?:id|idation|set|list)?(?![a-z])))")
-# UCF-Crime's archive has other tasks' too
-OFFICIAL_LISTS = (
-    "anomaly_train.txt",
-    "anomaly_test.txt",
-)
-
-
-def is_list(name: str) -> bool:
-    return name.lower().endswith((".txt", ".csv")) and bool(LOOSELY.search(name.lower()))
+WORD = r"(train|test|eval|val|dev|split)(?:ing|id|idation|s)?[ _-]?(?:set|data|videos|frames|list)?"
+SIDES = {
+    "train": "train",
+    "test": "test",
+    "eval": "test",
+    "val": "val",
+    "dev": "val",
+    "split": None,
+}
+# UCF-Crime's archive has other tasks' lists too.
+OFFICIAL = ("anomaly_train.txt", "anomaly_test.txt")
 
 
-def by_folders(paths: list[list[str]]) -> list[str | None]:
-    """For each video's folders, in lower case."""
-
-    def split(parts: list[str]) -> str | None:
-        plainly = [part for part in parts if part in ("train", "test")]
-        otherwise = [WORDS[part] for part in reversed(parts) if part in WORDS]
-        return next(iter(plainly + otherwise), None)
-
-    return [split(parts) for parts in paths]
+def of_folders(parts: Sequence[str]) -> str | None:
+    """By the deepest folder whose whole name says so."""
+    matches = [re.fullmatch(WORD, part.lower()) for part in parts]
+    return next((SIDES[match[1]] for match in reversed(matches) if match and SIDES[match[1]]), None)
 
 
-def by_loose_names(paths: list[list[str]], known: list[str | None]) -> list[str | None]:
-    """Such as TrainData beside test_set. One of them alone may be a train station."""
-    words = [LOOSELY.findall("/".join(parts)) for parts in paths]
-    loose = [
-        split or (found[-1] if found else None) for split, found in zip(known, words, strict=True)
-    ]
-    return loose if "train" in loose and {"test", "val"} & set(loose) else known
+def side_in(name: str, then: str = "(?![a-z])") -> str:
+    """The word of a split that stands anywhere in a name, as in UCFCrimeTest or my_train_2."""
+    words = re.sub(r"(?=[A-Z][a-z])", " ", name).lower()
+    match = re.search(rf"(?<![a-z]){WORD}{then}", words)
+    return SIDES[match[1]] or "split" if match else ""
 
 
-def by_lists(
-    files: list[Path], video_names: list[str], sources: list[Source], notes: Notes
-) -> list[str | None]:
-    files = [file for file in files if file.name.lower() in OFFICIAL_LISTS] or files
-    index = names.Index(video_names, sources)
-    splits: list[str | None] = [None] * len(sources)
-    for file in files:
-        split, absent = LOOSELY.findall(file.name.lower())[0], []
-        for line in names.read_list(file):
-            number = index.find(line)
-            if number is None:
-                absent.append(line)
-            elif splits[number] not in (None, split):
-                raise Refusal(
-                    f"{file} names {line}, which is in the {splits[number]} list too: keep it in one"
-                )
-            else:
-                splits[number] = split
-        if absent and any(splits):
-            notes.add(
-                f"{len(absent)} lines of {file} name no single video here, such as {absent[0]}"
+def pair_in(paths: list[Path]) -> list[Path]:
+    """Those with a split's word in their names, if there are both sides. One alone may be a station."""
+    sides = {path: side_in(path.name) for path in paths}
+    is_pair = "train" in sides.values() and {"test", "val"} & set(sides.values())
+    return [path for path in sides if sides[path]] if is_pair else []
+
+
+def lists_among(files: list[Path], videos: list[Found], note: Note) -> list[Path]:
+    """Of the files that are no footage, those whose names say that they are a split."""
+    plainly = [file for file in files if side_in(file.name, then=r"[\d_ -]*(\.|$)")]
+    lists = [file for file in files if file.name.lower() in OFFICIAL] or pair_in(files) or plainly
+    by_folders = {video.split for video in videos}
+    if lists and len(by_folders) > 1 and None not in by_folders:
+        note(f"{lists[0]} is not read: the folders give the split")
+        return []
+    unread = [str(file) for file in lists if file.suffix.lower() not in (".txt", ".csv", ".tsv")]
+    if unread:
+        raise Refusal(
+            f"{' and '.join(unread[:3])} may hold a split, which cannot be read:"
+            " write train.txt and test.txt with one video a line, and move it away"
+        )
+    return lists
+
+
+def with_lists(videos: list[Found], lists: list[Path], note: Note) -> list[Found]:
+    listed: dict[Path, str] = {}
+    for file in lists:
+        side, lines = side_in(file.name), Index(videos).read(file)
+        absent = [line for line in lines if not lines[line]]
+        if side == "split" or 0 < len(absent) == len(lines):
+            raise Refusal(
+                f"{file} looks like a split, but lists no side's videos: mend or rename it"
             )
-    empty = [file for file in files if not names.read_list(file)]
-    if None in splits and empty and any(splits):
-        raise Refusal(
-            f"{empty[0]} is empty, so {sources[splits.index(None)].path} is in no split: restore it"
-        )
-    is_pair = len({LOOSELY.findall(file.name.lower())[0] for file in files}) > 1
-    if not any(splits) and (is_pair or files[0].stem.lower() in WORDS):
-        raise Refusal(f"{files[0]} looks like a split, but names no video here: mend or rename it")
-    return splits
+        if absent:
+            note(f"{len(absent)} lines of {file} name no single video here, such as {absent[0]}")
+        for video in (video for found in lines.values() for video in found):
+            if listed.setdefault(video.source.path, video.split or side) != side:
+                raise Refusal(
+                    f"{file} names {video.source.path}, which is in another split too: keep it in one"
+                )
+    return [
+        replace(video, split=listed[video.source.path]) if video.source.path in listed else video
+        for video in videos
+    ]
 
 
-def settled(splits: list[str | None], sources: list[Source], notes: Notes) -> list[str | None]:
+def settled(videos: list[Found], lists: list[Path], root: Path, note: Note) -> list[Found]:
     """Only train and test, for every video or for none."""
-    if any(splits) and None in splits:
-        stray = sources[splits.index(None)].path
+    sides = {video.split: video.source.path for video in videos}  # each with an example
+    below = {folder for video in videos for folder in video.source.path.relative_to(root).parents}
+    unclear = pair_in(sorted(below)) if set(sides) == {None} else []
+    if unclear:
         raise Refusal(
-            f"{stray} is in neither the train nor the test split: move, list or remove it"
+            f"the folders {' and '.join(map(str, unclear[:3]))} may be a split:"
+            " call them train and test, or take these words out of their names"
         )
-    if "val" in splits and "test" in splits:
-        stray = sources[splits.index("val")].path
-        remedy = "sites set their own validation videos aside, so move those into train, or away"
-        raise Refusal(f"{stray} is in a validation split: {remedy}")
-    if "val" in splits:
-        notes.add("there is no test split, so the validation split is taken as the test split")
-    return ["test" if split == "val" else split for split in splits]
+    if None in sides and (len(sides) > 1 or lists):
+        # The lists that are there, and then the train and the test list that would go with each.
+        names = [
+            re.sub("(?<=[Tt])(rain|est)", end, file.name)
+            for end in (r"\1", "rain", "est")
+            for file in lists
+        ]
+        lacking = [f"{name} is empty or missing" for name in names if side_in(name) not in sides]
+        raise Refusal(
+            f"{sides[None]} is in neither the train nor the test split: "
+            + next(iter(lacking), "move, list or remove it")
+        )
+    if "val" in sides and "test" in sides:
+        raise Refusal(
+            f"{sides['val']} is in a validation split:"
+            " sites set their own validation videos aside, so move those into train, or away"
+        )
+    if "val" in sides:
+        note("there is no test split, so the validation split is taken as the test split")
+    return [replace(video, split="test") if video.split == "val" else video for video in videos]

@@ -1,23 +1,19 @@
 """A video file to its frames, each with its time. What decodes is trusted; headers and clocks are not."""
 
-import os
+import stat
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import av
 from PIL import Image
 
 from ..config import MAX_VLM_SIZE
 from .account import Account, Timed, check_length, check_size
-
-try:
-    import av
-except ImportError:  # folders of frames need no PyAV
-    av = None  # type: ignore[assignment]
 
 AHEAD = 4  # frames that are looked at before a jump of the clock is believed
 SLOWEST = 30.0  # seconds a frame, of a time-lapse
@@ -29,9 +25,7 @@ PLAIN_COLOURS = (1, 2, 4, 5, 6, 7, 9)  # the colour spaces that FFmpeg can conve
 
 def open_container(path: Path, own_fps: float | None = None) -> Any:
     """`own_fps` is the rate of a bare stream that does not state one."""
-    if av is None:
-        raise ValueError("a video file needs the video extra: pip install '.[video]'")
-    if os.stat(path) and not path.is_file():  # opening a pipe would wait for ever
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
         raise ValueError("it is not a regular file")
     if path.stem.startswith("init") and any(path.parent.glob("*.m4s")):
         raise ValueError(f"it is the head of .m4s pieces; `cat {path.name} *.m4s` joins them")
@@ -44,37 +38,18 @@ def main_track(container: Any) -> Any:
     is_cover = stream and stream.disposition & av.stream.Disposition.attached_pic
     if not stream or not stream.codec_context or is_cover:
         raise ValueError("it has no video track")
-    check_size(stream.codec_context.width, stream.codec_context.height)
     return stream
 
 
 def declared_length(container: Any) -> float:
     """In seconds, or 0. The formats that are not named here only guess it from their clock."""
-    kind = container.format.name.split(",")[0]
-    if kind == "avi":
-        stream = main_track(container)
-        is_unset = stream.frames >= 2**30  # by a writer that could not seek
-        return 0.0 if is_unset else float(stream.frames * stream.time_base)
+    kind, stream = container.format.name.split(",")[0], main_track(container)
+    if kind == "avi" and stream.frames < 2**30:  # a writer that cannot seek leaves it unset
+        return float(stream.frames * stream.time_base)
     if kind not in ("mov", "matroska", "asf", "flv"):
         return 0.0
     start, duration = (container.start_time or 0) / 1e6, (container.duration or 0) / 1e6
     return duration - start if duration > start else duration  # some count from 0
-
-
-def missing_end(path: Path, container: Any, reached: float, bytes_read: int) -> float:
-    """The seconds that the file declares beyond those that it holds."""
-    stream, kind = main_track(container), container.format.name
-    if kind == "avi":  # its count of frames may lie. FFmpeg lowers `duration` if it is really cut.
-        is_hollow = container.size > 4 / 3 * (bytes_read + 64 * stream.frames + 16384)
-        if stream.duration == stream.frames and not is_hollow:
-            return 0.0
-    if kind == "asf":  # FFmpeg forgets the length of one that is cut, so go by its declared size
-        with open(path, "rb") as file:
-            properties = file.read(4096).partition(bytes.fromhex("8ee400c00c205365"))[2]
-        size = int.from_bytes(properties[24:32], "little")
-        if size > container.size:
-            return reached * (size / container.size - 1)
-    return declared_length(container) - reached
 
 
 class Decoder:
@@ -120,6 +95,19 @@ class Decoder:
                 self.broken.append(sent)
                 yield None, None
 
+    def missing_end(self, path: Path) -> float:
+        """The seconds that the file declares beyond those that it holds."""
+        reached, size = self.reached - (self.container.start_time or 0) / 1e6, self.container.size
+        # An AVI's count of frames may lie. FFmpeg lowers `duration` if it is really cut.
+        is_hollow = size > 4 / 3 * (self.bytes_read + 64 * self.stream.frames + 16384)
+        if self.is_avi and self.stream.duration == self.stream.frames and not is_hollow:
+            return 0.0
+        if self.container.format.name == "asf" and not self.container.duration:
+            with open(path, "rb") as file:  # FFmpeg forgets the length of one that is cut
+                properties = file.read(4096).partition(bytes.fromhex("8ee400c00c205365"))[2]
+            return reached * (int.from_bytes(properties[24:32], "little") / size - 1)
+        return declared_length(self.container) - reached
+
 
 def on_the_clock(decoder: Decoder, account: Account) -> Iterator[tuple[Any, float, float]]:
     """Stamps to each frame's start and end, which only run forward. Gaps go into the account."""
@@ -161,33 +149,31 @@ def timed(path: Path, container: Any, account: Account) -> Timed:
         if frame is None or frame.is_corrupt:
             account.lost.append((start, end))
         if frame is not None:
-            check_size(frame.width, frame.height)
             yield frame, start
     yield None, end
     if decoder.other_pictures > len(container.streams.video):  # more than a cover or a still
         account.remark = "it has a second video track, which is not read: give each its own file"
-    reached = decoder.reached - (container.start_time or 0) / 1e6
-    missing = missing_end(path, container, reached, decoder.bytes_read)
+    missing = decoder.missing_end(path)
     if missing > max(0.25, 3 * (end - start)):
         account.add_gap(end, end + missing, is_damage=True)
 
 
-class Pictures:
+def converter(container: Any) -> Callable[[Any], Image.Image]:
     """Turns decoded frames into upright RGB images, no larger than anything needs."""
+    pixel_shape = float(main_track(container).sample_aspect_ratio or 1)  # width / height
+    # Setting one up costs more than a frame, and the two steps are quicker apart than together.
+    scaler, colourer = (av.video.reformatter.VideoReformatter() for _ in range(2))
 
-    def __init__(self, container: Any) -> None:
-        self.pixel_shape = float(main_track(container).sample_aspect_ratio or 1)  # width / height
-        # Setting one up costs more than a frame, and the two steps are quicker apart than together.
-        self.scaler = av.video.reformatter.VideoReformatter()
-        self.converter = av.video.reformatter.VideoReformatter()
-
-    def __call__(self, frame: Any) -> Image.Image:
+    def convert(frame: Any) -> Image.Image:
+        check_size(frame.width, frame.height)
         if frame.colorspace not in PLAIN_COLOURS and not frame.format.is_rgb:
             frame.colorspace = 2  # unspecified: near enough
         scale = min(1, MAX_VLM_SIZE / max(frame.width, frame.height))
         size = max(1, round(frame.width * scale)), max(1, round(frame.height * scale))
-        scaled = self.scaler.reformat(frame, *size, interpolation="AREA", threads=1)
-        plane = self.converter.reformat(scaled, format="rgb24", threads=1).planes[0]
+        scaled = scaler.reformat(frame, *size, interpolation="AREA", threads=1)
+        plane = colourer.reformat(scaled, format="rgb24", threads=1).planes[0]
         image = Image.frombytes("RGB", size, memoryview(plane), "raw", "RGB", plane.line_size)
-        image.info["pixel_shape"] = self.pixel_shape ** (-1 if frame.rotation % 180 else 1)
+        image.info["pixel_shape"] = pixel_shape ** (-1 if frame.rotation % 180 else 1)
         return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+
+    return convert

@@ -8,13 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config import UCF_CRIME, Options, Recipe, Refusal, read_classes
-from ..footage import cache, dataset, lists
+from ..footage import cache, dataset, names
 from ..model import new_model
 from ..partition import Video
 from ..proto import fedgate_pb2 as pb
 from ..proto import wire
 from ..runtime import machine, models, terminal
-from ..runtime.terminal import Notes
 from .site import Site
 
 
@@ -32,14 +31,13 @@ def with_own_folders(recipe: Recipe, options: Options) -> Recipe:
 
 def own_videos(data: Path, recipe: Recipe, options: Options) -> list[Video]:
     """All of them, but for a test split that the user made."""
-    notes = Notes()
-    found = dataset.find_videos(data, recipe.folders, notes)
+    found = dataset.find_videos(data, recipe.folders)
     mine = (
-        lists.named_in(options.videos, found)
+        names.named_in(options.videos, found)
         if options.videos
         else [v for v in found if v.split != "test"]
     )
-    videos = cache.build(mine, recipe.fps, options.cache, notes)
+    videos = cache.build(mine, recipe.fps, options.cache)
     for_testing = [video for video in found if video.split == "test"]
     dataset.print_found({"train": videos, "test": for_testing}, recipe.classes)
     if not videos:

@@ -5,12 +5,17 @@ from torch import nn
 from .. import fedavg, gate, partition, refit, train
 from ..config import Recipe
 from ..fedavg import Update
-from ..footage.cache import content_hash
 from ..model import Weights
 from ..partition import Video
 from ..precision import Hardware
 from ..routing import Validated, validate
 from ..runtime.models import Declaration
+from ..runtime.storage import fingerprint
+
+
+def content_hash(videos: list[Video]) -> str:
+    """Follows names, classes and pixels, wherever the files lie."""
+    return fingerprint([(video.name, video.label, video.digest) for video in videos])
 
 
 class Site:

@@ -7,8 +7,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from typing import Any
+
+from ..config import Refusal
 
 
 def with_torch() -> Any:
@@ -29,6 +32,10 @@ def pool() -> Iterator[ProcessPoolExecutor]:
     )
     try:
         yield workers
+    except BrokenProcessPool:
+        raise Refusal(
+            "a decoding process was killed, perhaps for want of memory: run this again"
+        ) from None
     except BaseException:
         for worker in set(multiprocessing.active_children()) - others:
             worker.kill()

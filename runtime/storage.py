@@ -13,6 +13,7 @@ from typing import IO, Any, TypeVar
 from ..config import Refusal
 
 T = TypeVar("T")
+PARTIAL = ".fedgate-partial-"
 
 
 def fingerprint(*parts: Any) -> str:
@@ -33,7 +34,7 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
     """Write a file, private to its owner, that appears only once it is complete."""
     with naming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        handle, partial = tempfile.mkstemp(dir=path.parent, prefix=".fedgate-partial-")
+        handle, partial = tempfile.mkstemp(dir=path.parent, prefix=PARTIAL)
         try:
             with open(handle, "wb") as file:
                 yield file
@@ -69,7 +70,7 @@ def exclusive(folder: Path) -> Iterator[None]:
                     f"another process is working in {folder}, or it is on a share that has no locks"
                 )
             raise Refusal(f"{cause}: give another --out") from None
-        for leftover in folder.glob(".fedgate-partial-*"):  # of a process that was killed
+        for leftover in folder.glob(f"{PARTIAL}*"):  # of a process that was killed
             if leftover.is_file():
                 leftover.unlink()
         yield

@@ -4,7 +4,9 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
+from ..config import Refusal
 from .terminal import printable
 
 
@@ -30,3 +32,20 @@ def table(title: str, header: list[str], rows: list[list], note: str = "") -> st
     lines = [[markdown(name) for name in header], ["---"] * len(header), *rows]
     body = "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
     return f"## {title}\n\n{body}\n\n{note}".strip() if rows else ""
+
+
+def read_rows(text: str, headings: set[str], path: Path) -> list[list[str]]:
+    """The rows that are not empty, from the header on: the first row that has all these headings.
+
+    Cells are split at the separator under which that header is found. With no header, there are no rows.
+    """
+    for separator in ",;\t|":
+        lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        try:
+            rows = [[cell.strip() for cell in row] for row in lines if "".join(row).strip()]
+        except csv.Error as error:
+            raise Refusal(f"{path} is no table ({error}): look for an unclosed quote") from None
+        for number, row in enumerate(rows):
+            if headings <= {cell.lower() for cell in row}:
+                return rows[number:]
+    return []

@@ -11,7 +11,8 @@ import torch
 from helpers import ROOT, Node, tiny
 
 from fedgate import partition
-from fedgate.footage import cache, dataset, lists, synthetic
+from fedgate.experiment import deal, synthetic
+from fedgate.footage import cache, dataset
 
 torch.set_num_threads(1)  # like the nodes below: sums depend on the number of threads
 # In a background job, nodes would inherit "ignore".
@@ -23,10 +24,10 @@ def scenes(tmp_path_factory):
     """A small synthetic data set, cached, and dealt to three sites."""
     folder, (recipe, _, _) = tmp_path_factory.mktemp("scenes"), tiny()
     data = synthetic.write(folder / "data", {"Train": [6, 6, 6, 6, 16], "Test": [1, 1, 1, 1, 3]})
-    splits = dataset.train_and_test(dataset.find_videos(data, recipe.folders), recipe.seed)
+    splits = deal.train_and_test(dataset.find_videos(data, recipe.folders), recipe.seed)
     pool, test = (cache.build(found, recipe.fps, folder / "cache") for found in splits)
     sites = partition.dirichlet(pool, 3, 0.3, recipe.seed)
-    lists.write_sites(sites, recipe.classes, folder)
+    deal.write_sites(sites, recipe.classes, folder)
     return SimpleNamespace(
         folder=folder, data=data, cache=folder / "cache", sites=sites, pool=pool, test=test
     )

@@ -1,21 +1,22 @@
 import os
+import random
 import re
 import shutil
-import subprocess
-import sys
 import unicodedata
 
 import pytest
-from helpers import ROOT, SHARED, needs_shared, write_frames, write_video
+from helpers import ROOT, TINY, table, write_frames, write_video
 
 from fedgate import partition, train
 from fedgate.config import Refusal, configure, read_classes
+from fedgate.experiment.deal import train_and_test, write_sites
 from fedgate.footage import cache
-from fedgate.footage.dataset import find_videos, train_and_test
-from fedgate.footage.lists import named_in
+from fedgate.footage.dataset import find_videos
+from fedgate.footage.names import named_in
 from fedgate.model import new_model
+from fedgate.nodes.site import content_hash
 from fedgate.precision import CPU
-from fedgate.runtime.terminal import Notes
+from fedgate.runtime import models, processes
 
 PAPER = configure("paper")[0]
 TABLE_1 = [[70, 401, 212, 127, 800], [30, 49, 38, 23, 150]]
@@ -105,6 +106,16 @@ def test_own_classes_with_no_split(tmp_path, capsys):
             "Shoplifting/Normal names both PropertyCrime and NormalVideos",
         ),
         (["Arson/a.mp4", "train.txt"], "train.txt looks like a split"),
+        (
+            ["Arson/a.mp4", "UCF_Train.json", "UCFTest.json"],
+            "UCFTest.json and .*UCF_Train.json may hold",
+        ),
+        (["Arson/a.mp4", "splits.pkl"], "splits.pkl may hold a split"),
+        (["Arson/a.mp4", "split.csv"], "split.csv looks like a split"),
+        (
+            ["My Train Data/Arson/a.mp4", "my-test/Arson/b.mp4"],
+            "My Train Data and my-test may be a split",
+        ),
         (["Arson/a.mp4", "Arson/a.avi"], "have one name"),
         (["Arson/notes.txt"], "holds no footage"),
         ([], "there is no folder"),
@@ -148,45 +159,71 @@ def test_bad_class_files_are_refused(tmp_path, text, message):
         read_classes(tmp_path / "c.toml")
 
 
-@needs_shared
+# UCF-Crime's training and test videos, as its lists count them.
+CATEGORIES = {
+    "Abuse": (48, 2),
+    "Arrest": (45, 5),
+    "Arson": (41, 9),
+    "Assault": (47, 3),
+    "Burglary": (87, 13),
+}
+CATEGORIES |= {
+    "Explosion": (29, 21),
+    "Fighting": (45, 5),
+    "RoadAccidents": (127, 23),
+    "Robbery": (145, 5),
+}
+CATEGORIES |= {
+    "Shooting": (27, 23),
+    "Shoplifting": (29, 21),
+    "Stealing": (95, 5),
+    "Vandalism": (45, 5),
+}
+
+
+def ucf_crime():
+    """Each video's split, category and name."""
+    for category, (training, testing) in CATEGORIES.items():
+        for n in range(training + testing):
+            yield "Train" if n < training else "Test", category, f"{category}{n + 1:03}_x264"
+    yield from (("Train", "NormalVideos", f"Normal_Videos{n:03}_x264") for n in range(800))
+    yield from (("Test", "NormalVideos", f"Normal_Videos_{n:03}_x264") for n in range(150))
+
+
 @pytest.mark.parametrize(
-    "repeats",
-    ["Normal_Videos_for_Event_Recognition", "z_Normal_Videos_event", "Normal_Videos_event"],
+    "repeats", ["Normal_Videos_for_Event_Recognition", "z_Normal_Videos_event", "again"]
 )
 def test_the_original_release_gives_table_1(tmp_path, repeats):
-    clip, root, lists = (
-        write_video(tmp_path / "clip.mp4"),
-        tmp_path / "UCF_Crimes",
-        SHARED / "data/ucf-lists",
-    )
-    for n, line in enumerate(
-        (lists / "Anomaly_Train.txt").read_text().split()
-        + (lists / "Anomaly_Test.txt").read_text().split()
-    ):
-        listed, name = line.split("/")
-        folders = [f"Anomaly-Videos-Part-{1 + len(listed) % 4}/{listed}"]
-        if listed.startswith("Training"):
-            folders = [f"Training-Normal-Videos-Part-{1 + n % 2}"]
-        elif listed.startswith("Testing"):
-            folders = ["Testing_Normal_Videos_Anomaly", repeats]
-        for folder in folders:
-            (root / folder).mkdir(parents=True, exist_ok=True)
-            os.link(clip, root / folder / name)
-    shutil.copytree(lists, root / "Anomaly_Detection_splits")
-    (root / "Anomaly_Train.txt").touch()
-    (root / "Action_Regnition_splits").mkdir()
-    (root / "Action_Regnition_splits/test_001.txt").write_text("Abuse/Abuse001_x264.mp4")
-    splits = train_and_test(find_videos(root, PAPER.folders), 0)
+    lists, files = {"Train": "", "Test": ""}, {}
+    for n, (split, category, name) in enumerate(ucf_crime()):
+        listed, folder = category, f"Anomaly-Videos-Part-{1 + len(category) % 4}/{category}"
+        if category == "NormalVideos":
+            listed = f"{split}ing_Normal_Videos_Anomaly"
+            folder = listed if split == "Test" else f"Training-Normal-Videos-Part-{1 + n % 2}"
+        lists[split] += f"{listed}/{name}.mp4\n"
+        files[f"{folder}/{name}.mp4"] = name.replace(
+            "Robbery002", "Robbery001"
+        )  # a twin that is listed
+        if folder.startswith("Testing") and n % 3 == 0:
+            files[f"{repeats}/{name}.mp4"] = name
+    files |= {f"Anomaly_Detection_splits/Anomaly_{split}.txt": lists[split] for split in lists}
+    files |= {
+        "Anomaly_Train.txt": "",
+        "Action_Regnition_splits/test_001.txt": "Abuse/Abuse001_x264.mp4",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    splits = train_and_test(find_videos(tmp_path, PAPER.folders), 0)
     assert [partition.class_counts(videos, 5) for videos in splits] == TABLE_1
-    assert len(cache.build(splits[1][:1], 3, tmp_path / "cache")[0].frames()) == 9
+    assert {video.name for videos in splits for video in videos} == {
+        name for *_, name in ucf_crime()
+    }
 
 
-@needs_shared
 def test_kaggles_layout_gives_table_1_and_trains_at_the_papers_size(tmp_path):
-    subprocess.run(
-        [sys.executable, SHARED / "tools/ucf_standin.py", tmp_path / "ucf", "--max-frames", "12"],
-        check=True,
-    )
+    for split, category, name in ucf_crime():
+        write_frames(tmp_path / "ucf" / split / category / f"{name}_{{}}.png", 2)
     splits = train_and_test(find_videos(tmp_path / "ucf", PAPER.folders), 0)
     assert [partition.class_counts(videos, 5) for videos in splits] == TABLE_1
     videos, model = (
@@ -214,24 +251,31 @@ def test_cache_decodes_once_notices_changes_and_leaves_the_data_alone(tmp_path):
         and sorted(data.rglob("*")) == before
     )
     written = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").iterdir()}
-    shutil.copyfile(data / "Arson/a_50.png", data / "Arson/b_0.png")
+    shutil.copyfile(data / "Arson/a_50.png", data / "Arson/b_20.png")
     same, changed = cache.build(find_videos(data, PAPER.folders), 3, tmp_path / "cache")
     now = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").iterdir()}
     assert len(now) == 2 and len(now.items() & written.items()) == 1  # the old frames of b are gone
-    assert changed.frames()[0, 0, 0, 0] == 50
-    assert cache.content_hash([same, changed]) != cache.content_hash([a, b])
+    assert changed.frames()[2, 0, 0, 0] == 50
+    assert content_hash([same, changed]) != content_hash([a, b])
 
 
-def test_cache_checks_for_space_first_and_keeps_no_half_video(tmp_path, monkeypatch):
-    write_frames(tmp_path / "Arson/a_{}.png")
+def test_the_cache_keeps_no_half_video_and_no_frames_of_other_code(tmp_path, monkeypatch, capsys):
+    def entries():
+        cache.build(find_videos(tmp_path, PAPER.folders), 3, tmp_path / ".cache")
+        return list((tmp_path / ".cache").iterdir())
+
+    write_frames(tmp_path / "Arson/a_{}.png"), write_frames(tmp_path / "Arson/b_{}.png", 4)
     (tmp_path / "Arson/a_30.png").touch(), (tmp_path / "Arson/a_40.png").touch()
-    with pytest.raises(Refusal, match="Arson/a: only 1.0 of its 1.7 s"):
-        cache.build(find_videos(tmp_path, PAPER.folders), 3, tmp_path / "cache")
-    assert not list((tmp_path / "cache").iterdir())
-    full = shutil.disk_usage(tmp_path)._replace(free=1000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
-    with pytest.raises(Refusal, match="the cache needs"):
-        cache.build(find_videos(tmp_path, PAPER.folders), 3, tmp_path / "cache")
+    (before,) = entries()
+    assert "Arson/a: only 1.0 of its 1.7 s" in capsys.readouterr().out
+    monkeypatch.setattr(cache, "CODE", "edited")
+    (after,) = entries()
+    assert after != before
+
+
+def test_a_killed_worker_is_named():
+    with pytest.raises(Refusal, match="was killed"), processes.pool() as pool:
+        pool.submit(os._exit, 1).result()
 
 
 def test_a_damaged_cache_is_rebuilt_and_deleted_footage_leaves_it(tmp_path):
@@ -255,10 +299,12 @@ def test_a_damaged_cache_is_rebuilt_and_deleted_footage_leaves_it(tmp_path):
 def test_training_names_what_it_cannot_read_and_goes_on(tmp_path):
     write_video(tmp_path / "Arson/good.mp4"), (tmp_path / "Arson/empty.mp4").touch()
     write_video(tmp_path / "Arson/paused.mkv", [0, 1 / 30, 2 / 30, 60])
-    notes = Notes()
-    good, paused = cache.build(find_videos(tmp_path, PAPER.folders), 3, tmp_path / ".cache", notes)
-    assert "left out" in notes.lines[0] and "empty.mp4" in notes.lines[0]
-    assert "paused.mkv: 59.9 s of it are lost" in notes.lines[1] and paused.seconds(1) > 60
+    notes = []
+    good, paused = cache.build(
+        find_videos(tmp_path, PAPER.folders), 3, tmp_path / ".cache", notes.append
+    )
+    assert "left out" in notes[0] and "empty.mp4" in notes[0]
+    assert "paused.mkv: 59.9 s of it are lost" in notes[1] and paused.seconds(1) > 60
 
 
 @pytest.mark.parametrize(
@@ -269,7 +315,6 @@ def test_training_names_what_it_cannot_read_and_goes_on(tmp_path):
         ("train_set", "test_set"),
         ("TrainData", "testset"),
         ("training/train", "training/test"),
-        ("My Train Data", "my-test"),
     ],
 )
 def test_a_split_by_folders_is_used_whatever_they_are_called(tmp_path, first, second):
@@ -295,9 +340,13 @@ def test_a_lists_line_never_means_a_video_of_another_class_or_split(tmp_path):
 
 
 def test_a_train_station_is_no_split(tmp_path):
-    assert {
-        split for *_, split in index(tmp_path, ["Arson/train station/a.mp4", "Arson/yard/b.mp4"])
-    } == {None}
+    files = [
+        "Arson/train_station/a.mp4",
+        "Arson/testaccio/b.mp4",
+        "train_station.txt",
+        "latest.json",
+    ]
+    assert {split for *_, split in index(tmp_path, files)} == {None}
 
 
 @pytest.mark.parametrize(
@@ -321,23 +370,131 @@ def test_a_split_by_lists_is_used_however_they_name_videos(tmp_path, form):
     (tmp_path / "train.txt").write_text("")
     with pytest.raises(Refusal, match="train.txt is empty"):
         find_videos(tmp_path, PAPER.folders)
+    (tmp_path / "train.txt").write_text("Arson/a"), (tmp_path / "test.csv").unlink()
+    with pytest.raises(Refusal, match="test.txt is empty or missing"):
+        find_videos(tmp_path, PAPER.folders)
 
 
-def test_copies_and_a_clips_folder_stay_together(tmp_path):
-    runs = [
-        f"Arson/clip{n}/{run}_{t}.jpg"
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ["{kind}/clip{n}/img_{t}.jpg", "{kind}/clip{n}/flow_x_{t}.jpg"],
+        ["{kind}/clip{n}/rgb/{t}.jpg", "{kind}/clip{n}/depth/{t}.jpg", "{kind}/clip{n}/video.mp4"],
+        ["videos/{kind}/clip{n}.mp4", "frames/{kind}/clip{n}/{t}.png"],
+        ["{kind}/avi/clip{n}.avi", "{kind}/mp4/clip{n}.mp4", "{kind}/png/clip{n}_{t}.png"],
+    ],
+)
+def test_the_forms_of_one_clip_stay_together(tmp_path, forms):
+    places = [
+        {"kind": kind, "n": n, "t": t}
+        for kind in ("Arson", "Normal")
         for n in range(10)
-        for run in ("img", "flow_x")
         for t in (1, 2)
     ]
-    index(tmp_path, [*runs, *(f"Normal/{n}.mp4" for n in range(10))])
-    for n in range(10):
-        shutil.copy(tmp_path / f"Normal/{n}.mp4", tmp_path / f"Normal/copy of {n}.mp4")
+    index(tmp_path, [form.format(**place) for form in forms for place in places])
     videos = find_videos(tmp_path, PAPER.folders)
     for seed in range(10):
         for part in [*train_and_test(videos, seed), *partition.dirichlet(videos, 3, 0.3, seed)]:
-            clips = [re.sub("copy of |/img|/flow_x", "", video.name) for video in part]
-            assert part and all(clips.count(clip) == 2 for clip in clips)
+            clips = [(video.label, re.search(r"clip\d", video.name)[0]) for video in part]
+            assert part and all(clips.count(clip) == len(forms) for clip in clips)
+
+
+def test_identical_files_count_once_and_a_list_may_name_any_of_them(tmp_path, capsys):
+    data = tmp_path / "data"
+    once = index(
+        data,
+        [
+            "Clips/Arson/a.mp4",
+            "Clips/Arson/b_1.png",
+            "Clips/Arson/b_2.png",
+            "Clips/Arson/b_3.png",
+            "Clips/Normal/c.mp4",
+        ],
+    )
+    shutil.copytree(data / "Clips", data / "again/Clips")
+    assert index(data, []) == once and "3 are copies" in capsys.readouterr().out
+    (tmp_path / "list.txt").write_text("c.mp4\nagain/Clips/Arson/a.mp4")
+    assert [v.name for v in named_in(tmp_path / "list.txt", find_videos(data, PAPER.folders))] == [
+        "a",
+        "c",
+    ]
+
+
+NAMES = [
+    "video",
+    "Video",
+    "file",
+    "name",
+    "path",
+    "0",
+    "1",
+    "1 0",
+    "a",
+    "A",
+    "a.mp4",
+    "a,b",
+    "a;1",
+    ";",
+    '"a"',
+    "'",
+    " a",
+]
+NAMES += [
+    "=1",
+    "a\tb",
+    "a\nb",
+    "\ufeffa",
+    "e\u0301",
+    "\udcff",
+    "a\\b",
+    "#",
+    "train",
+    "test",
+    "Arson",
+    "-",
+    "x" * 200,
+]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_whatever_the_names_each_site_gets_the_videos_of_the_plan(tmp_path, seed):
+    rng, data = random.Random(seed), tmp_path / "data"
+    folders = [
+        f"{kind}/{place}"
+        for kind in ("Arson", "Normal")
+        for place in ("", "yard", "train_station", "a,b")
+    ]
+    stems = {(rng.choice(folders), rng.choice(NAMES)) for _ in range(40)}
+    stems = {
+        (folder, stem.strip()): stem for folder, stem in sorted(stems)
+    }  # else two have one name
+    for (folder, _), stem in stems.items():
+        (data / folder).mkdir(parents=True, exist_ok=True)
+        (data / folder / f"{stem}.mp4").write_text(str(rng.randrange(200)))
+    found = find_videos(data, PAPER.folders)
+    pool, test = train_and_test(found, seed)
+    plan = partition.dirichlet(pool, 2, 1, seed)
+    write_sites(plan, PAPER.classes, tmp_path)
+    parts = [test]
+    for n, planned in enumerate(plan):
+        own = named_in(tmp_path / f"site-{n}.txt", find_videos(data, PAPER.folders))
+        assert partition.set_aside(own, 0.2, seed) == partition.set_aside(planned, 0.2, seed)
+        parts += partition.set_aside(own, 0.2, seed)
+    contents = [{video.source.path.read_text() for video in part} for part in parts]
+    assert sum(map(len, contents)) == len({file.read_text() for file in data.rglob("*.mp4")})
+
+
+def test_a_video_called_video_is_trained_on_over_grpc(tmp_path, start):
+    for n, name in enumerate(["a", "b", "c", "d", "video", "x"] * 2):
+        write_frames(
+            tmp_path / "data" / ["Arson", "Normal"][n // 6] / f"{name}{'s' * (n // 6)}_{{}}.png",
+            2 + n,
+        )
+    start("all", **TINY | {"rounds": 1}, data="data", clients=1, systems="f-binary").ends(0)
+    (file,) = tmp_path.glob("runs/all/models/*/checkpoint.safetensors")
+    checkpoint = models.read_checkpoint(file)
+    assert sum(checkpoint.sites[0].counts) + len(checkpoint.validation) == 10
+    assert len(table(tmp_path / "runs/all/predictions/f-binary.csv")) == 2
 
 
 def test_copies_across_a_split_two_labels_and_tables_are_named(tmp_path):
@@ -347,14 +504,14 @@ def test_copies_across_a_split_two_labels_and_tables_are_named(tmp_path):
     )
     shutil.copy(tmp_path / "Train/Arson/a.mp4", tmp_path / "Test/Arson/export.mp4")
     shutil.copy(tmp_path / "Train/Normal/b.mp4", tmp_path / "Train/Arson/c.mp4")
-    notes = Notes()
-    videos = find_videos(tmp_path, PAPER.folders, notes)
+    notes = []
+    videos = find_videos(tmp_path, PAPER.folders, notes.append)
     assert [video.name for video in videos] == ["a", "b", "c", "export", "line\\nbreak"]
-    table, *pairs = (line.replace(f"{tmp_path}/", "") for line in notes.lines)
+    table, *pairs = (line.replace(f"{tmp_path}/", "") for line in notes)
     assert table == "the table labels.csv is not read: labels come from folders"
     assert sorted(pairs) == [
         "Train/Arson/a.mp4 and Test/Arson/export.mp4 are the same video, on both sides of the split,"
         " which flatters every figure",
-        "Train/Normal/b.mp4 and Train/Arson/c.mp4 are the same video, with two labels:"
-        " NormalVideos and Destruction",
+        "Train/Arson/c.mp4 and Train/Normal/b.mp4 are the same video, with two labels:"
+        " Destruction and NormalVideos",
     ]

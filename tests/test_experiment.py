@@ -17,9 +17,9 @@ from fedgate import train
 from fedgate.config import SYSTEMS, Refusal
 from fedgate.experiment import compare, run, trainings
 from fedgate.model import BACKBONE
-from fedgate.nodes import screen
 from fedgate.precision import CPU
 from fedgate.runtime import models
+from fedgate.screening import run as screen
 
 
 def rows(out, system):

@@ -1,6 +1,7 @@
 import io
 import os
 import re
+import sys
 from fractions import Fraction
 
 import av
@@ -10,7 +11,8 @@ from helpers import SHARED, needs_shared, picture, write_frames, write_video
 from PIL import Image
 
 from fedgate.config import Refusal
-from fedgate.footage import cache, listing, reader, video
+from fedgate.experiment import answers
+from fedgate.footage import listing, reader, video
 from fedgate.footage.listing import Source
 
 VARIABLE = [Fraction(n, 30) for n in range(90) if n % 10 in (0, 1, 7) or n > 80]
@@ -185,7 +187,7 @@ def test_a_header_that_lies_a_rare_colour_tag_and_a_late_sound_track_do_no_harm(
 
     frame = av.VideoFrame.from_ndarray(picture(0)).reformat(format="yuv420p")
     frame.colorspace = 10  # bt2020c
-    assert abs(np.asarray(video.Pictures(av.open(avi))(frame)) - picture(0).astype(int)).mean() < 3
+    assert abs(np.asarray(video.converter(av.open(avi))(frame)) - picture(0).astype(int)).mean() < 3
 
     rng = np.random.default_rng(0)  # noise makes the first part too long to be probed to its end
     silent = write_video(
@@ -382,7 +384,9 @@ def test_limits(tmp_path):
 
 
 def test_without_pyav_the_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(video, "av", None)
+    monkeypatch.setitem(sys.modules, "av", None)
+    monkeypatch.delitem(sys.modules, "fedgate.footage.video")
+    monkeypatch.delattr("fedgate.footage.video")
     write_frames(tmp_path / "v_{}.png")
     assert len(frames(only_source(tmp_path))) == 3
     with pytest.raises(Refusal, match="video extra"):
@@ -427,7 +431,7 @@ def test_jpegs_are_the_chosen_frames_and_nothing_else(tmp_path):
         )
     picks = [[0, 3], [2, 3, 5]]
     for pick in picks:
-        jpegs = cache.read_stills(only_source(tmp_path), 3, pick, 128).jpegs
+        jpegs = answers.read_stills(only_source(tmp_path), 3, pick, 128).jpegs
         images = [np.array(Image.open(io.BytesIO(jpeg))) for jpeg in jpegs]
         assert [round(image.mean() / 40) for image in images] == pick and images[0].shape == (
             96,

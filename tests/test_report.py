@@ -65,7 +65,7 @@ def test_names_stay_text(tmp_path):
         Predictions(names, Classes(["A", "B"]), zeros, zeros, zeros, np.ones((4, 2)))
     )
     (tmp_path / "p.csv").write_text(text, newline="")
-    assert predictions.read(tmp_path / "p.csv").videos == ["'=1+1", "'@x", 'a,"b"\nc', "é"]
+    assert predictions.read(tmp_path / "p.csv").videos == ["'=1+1", "'@x", 'a,"b"\\nc', "é"]
     assert report.text("<b>|[a](b)\n*") == r"\<b\>\|\[a\](b) \*"
 
 
@@ -135,3 +135,10 @@ def test_a_file_that_a_spreadsheet_saved_again_gives_the_same_predictions(tmp_pa
         for name in ("a.csv", "b.csv")
     )
     assert clean == again
+
+
+def test_the_normal_class_is_found_in_any_column(tmp_path):
+    rows = "video,label,predicted,sent,score_Normal,score_Anomaly\n"
+    rows += "a,Anomaly,Anomaly,1,.1,.9\nb,Anomaly,Normal,0,.7,.3\nc,Normal,Normal,0,.8,.2\n"
+    gate = build(tmp_path, {(0, "mine"): rows})[0]["systems"]["mine"]
+    assert (gate["fpr"], gate["fnr"], gate["auc"]) == (0, 0.5, 1)

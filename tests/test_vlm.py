@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from fedgate.config import SMALL_VLM, Refusal
-from fedgate.footage import synthetic
+from fedgate.experiment import synthetic
 from fedgate.precision import CPU
 from fedgate.runtime import machine
 from fedgate.runtime.vlm_backend import Backend
