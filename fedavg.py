@@ -1,7 +1,7 @@
 """FedAvg (McMahan et al., 2017): a site's half, the server's half, and the loop over rounds."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .model import Weights, weights_of
 from .train import Trainer, new_optimizer
@@ -24,6 +24,7 @@ class Round:
     weights: Weights
     sites: list[int]  # that took part
     loss: float
+    state: Weights = field(default_factory=dict)  # what else the next round needs
 
 
 def local_update(trainer: Trainer, round_: int, weights: Weights, all_counts: list[int]) -> Update:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 __path__ = [str(Path(__file__).parent)]  # makes this file a package, and its neighbours the modules
 
-from fedgate.config import Options, configure
-from fedgate.runtime import command, machine
+from fedgate.runtime import command, processes
+from fedgate.runtime.settings import configure
 
 if TYPE_CHECKING:
     from fedgate.screening.judge import Gate
@@ -25,8 +25,9 @@ def load(
     """A saved gate, for use from Python: `load("model.safetensors").judge("clip.mp4")`."""
     from fedgate.screening.judge import Gate
 
-    options = Options(rule=rule, device=device, precision=precision)
-    return Gate(Path(model).read_bytes(), model, machine.hardware(options), options.rule)
+    return Gate(
+        Path(model), configure("paper", rule=rule, device=device, precision=precision).options
+    )
 
 
 def run(role: str, preset: str, paths: list[str], given: dict[str, Any]) -> None:
@@ -47,9 +48,7 @@ def run(role: str, preset: str, paths: list[str], given: dict[str, Any]) -> None
         from fedgate.screening import run as screening
 
         screening.run(paths, configure(preset, **given).options, given.get("fps"))
-    elif (given["out"] / "decisions.jsonl").exists() and not (
-        given["out"] / "predictions"
-    ).exists():
+    elif any(given["out"].glob("decisions.jsonl")) and not any(given["out"].glob("predictions")):
         from fedgate.screening import report as events
 
         events.build(given["out"])
@@ -60,7 +59,7 @@ def run(role: str, preset: str, paths: list[str], given: dict[str, Any]) -> None
 
 
 def main() -> None:
-    machine.tune()
+    processes.tune()
     with command.one_line_errors():
         run(*command.parse(__doc__))
 

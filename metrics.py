@@ -3,8 +3,6 @@
 Labels and predictions are class indices (N,), scores are (N, C), and the last class is the normal one.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy import ndarray
 
@@ -79,6 +77,10 @@ def ece(label: ndarray, scores: ndarray) -> float:
     return float(weight @ abs(confidence - accuracy))
 
 
+def most_likely(probabilities: ndarray) -> ndarray:  # (N, C) -> (N,)
+    return np.where(probabilities.any(1), probabilities.argmax(1), NO_LABEL)
+
+
 def one_hot(predicted: ndarray, classes: int) -> ndarray:  # (N, C)
     """The standalone VLM's scores."""
     return (predicted[:, None] == np.arange(classes)).astype(float)
@@ -112,18 +114,3 @@ def summary(
         figures["f1"] = f1_macro(label, predicted, classes)
         figures["auc"] = macro(class_auc(label, scores))
     return figures
-
-
-def resamples(videos: int, repeats: int = 1000) -> Iterator[ndarray]:
-    """Bootstrap draws of the test videos. All systems get the same, so differences are paired."""
-    rng = np.random.default_rng(0)
-    for _ in range(repeats):
-        yield rng.integers(videos, size=videos)
-
-
-def interval(values: ndarray) -> list[float]:
-    """The 95% percentile interval of a bootstrapped figure."""
-    defined = values[~np.isnan(values)]
-    if not defined.size:
-        return [np.nan, np.nan]
-    return np.percentile(defined, [2.5, 97.5]).tolist()

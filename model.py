@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
+from .beyond.precision import Hardware
 from .config import Recipe
-from .precision import Hardware
 
 Weights = dict[str, Tensor]  # a state_dict: parameters and BatchNorm's statistics alike
 Network = Callable[[int], nn.Module]  # makes a model for this many classes

@@ -7,7 +7,6 @@ The idea is that of Fed3R (Fanì et al., ICML 2024).
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -26,6 +25,11 @@ class Sums(NamedTuple):
     hy: Tensor  # (H + 1, C)
 
 
+def no_sums(weight: Tensor) -> Sums:  # of a last layer, (C, H)
+    classes, width = weight.shape
+    return Sums(*(torch.zeros(width + 1, columns).double() for columns in (width + 1, classes)))
+
+
 def last_layer(model: nn.Module) -> str:
     return [name for name, module in model.named_modules() if isinstance(module, nn.Linear)][-1]
 
@@ -35,7 +39,7 @@ def local_sums(site: Trainer, all_counts: list[int]) -> Sums:
     headless = for_scoring(site.model)
     headless.set_submodule(last_layer(headless), nn.Identity())
     scored = gate.score_videos(headless, site.videos, site.recipe, site.hardware)
-    h = torch.from_numpy(np.array([gate.mean_logits(windows) for windows in scored]))  # (N, H)
+    h = torch.from_numpy(gate.mean_logits(scored))  # (N, H)
     h = F.pad(h, (0, 1), value=1)  # (N, H + 1): the 1 is for the bias
     labels = torch.from_numpy(targets(site.videos, site.recipe))
     y = F.one_hot(labels, len(all_counts)).double()  # (N, C)

@@ -13,9 +13,9 @@ from torch.optim import Adam
 from tqdm import tqdm
 
 from . import clips
+from .beyond.precision import Hardware
 from .config import ANOMALY, NORMAL, Recipe
 from .partition import Video
-from .precision import Hardware
 
 
 def targets(videos: list[Video], recipe: Recipe) -> ndarray:  # (N,)
@@ -83,8 +83,9 @@ class Trainer:
         for epoch in range(round_ * recipe.epochs, (round_ + 1) * recipe.epochs):
             adam.param_groups[0]["lr"] = learning_rate(epoch, recipe)
             order = rng.permutation(len(self.videos))
+            # Of near-equal size, 3 + 2 and not 4 + 1: BatchNorm needs more than one clip.
             batches = np.array_split(order, math.ceil(len(order) / recipe.batch))
-            for batch in tqdm(batches, f"epoch {epoch + 1}", leave=False, delay=30, mininterval=10):
+            for batch in tqdm(batches, f"epoch {epoch + 1}", leave=False, delay=30, disable=None):
                 frames = [self.videos[i].frames() for i in batch]
                 x = clips.to_input(clips.random_clips(frames, recipe, rng), recipe, device, rng)
                 with self.hardware.autocast():

@@ -14,6 +14,7 @@ import numpy as np
 from numpy import ndarray
 from PIL import Image
 
+from .beyond import asking
 from .config import Policy
 
 PROMPT = """These are frames from a surveillance video. {task}
@@ -25,10 +26,6 @@ STANDALONE_TASK = (
     " and {normal} only if it is clear that nothing unusual happens."
 )
 CAPTION = "cctv footage of {description}."
-
-
-class NoLabel(Exception):
-    """The VLM gave no answer for this video."""
 
 
 @dataclass(frozen=True)
@@ -56,19 +53,14 @@ VLM = Callable[[Stills, list[Question]], list[list[float]]]  # gives each option
 
 
 def even_frames(length: int, policy: Policy) -> list[int]:
-    """The frames of a video that the VLM sees."""
-    return spread_by(np.ones(length), policy).tolist()
+    """The frames of a video that the VLM sees: the middles of equal parts."""
+    middles = (np.arange(policy.vlm_frames) + 0.5) / policy.vlm_frames
+    return np.unique(np.ceil(middles * length).astype(int) - 1).tolist()  # a short video has fewer
 
 
-def choose_frames(scores: ndarray, policy: Policy) -> list[int]:
-    """The same of flagged frames. --vlm-focus takes more where the gate's scores are high."""
-    return spread_by(1 + 20 * scores * policy.vlm_focus, policy).tolist()
-
-
-def spread_by(weights: ndarray, policy: Policy) -> ndarray:
-    quantiles = (np.arange(policy.vlm_frames) + 0.5) / policy.vlm_frames
-    chosen = np.searchsorted(weights.cumsum(), quantiles * weights.sum())
-    return np.unique(chosen)  # a short video has fewer to give
+def hybrid_offer(policy: Policy) -> list[str]:
+    """The classes for a flagged video. As in the paper, normal is none of them, unless --vlm-clears."""
+    return policy.classes.names if policy.vlm_clears else policy.classes.anomalies
 
 
 def question(offered: list[str], policy: Policy) -> Question:
@@ -80,38 +72,14 @@ def question(offered: list[str], policy: Policy) -> Question:
     return Question(PROMPT.format(task=task, options="\n".join(lines)), options)
 
 
-def questions(offer_normal: bool, policy: Policy) -> list[Question]:
-    """Small models favour one letter, so --vlm-orders asks again with the options rotated."""
-    offered = policy.classes.names if offer_normal else policy.classes.anomalies
-    turns = range(min(policy.vlm_orders, len(offered)))
-    return [question(offered[turn:] + offered[:turn], policy) for turn in turns]
+def classify(vlm: VLM, stills: Stills, offers: list[list[str]], policy: Policy) -> ndarray:
+    """Class probabilities, (offers, C). All go in one call, so that the frames are encoded once."""
 
+    def ask(offers: list[list[str]]) -> ndarray:
+        answers = vlm(stills, [question(offered, policy) for offered in offers])
+        by_class = [dict(zip(*pair, strict=True)) for pair in zip(offers, answers, strict=True)]
+        return np.array([[one.get(name, 0) for name in policy.classes.names] for one in by_class])
 
-def class_probabilities(
-    asked: list[Question], answers: list[list[float]], policy: Policy
-) -> ndarray:  # (C,)
-    """The mean of the answers. A class that was not on offer gets 0."""
-    total = np.zeros(len(policy.classes))
-    for one, answer in zip(asked, answers, strict=True):
-        labels = [policy.classes.names.index(name) for name in one.options]
-        total[labels] += answer
-    return total / total.sum()
-
-
-def second_stage(vlm: VLM, stills: Stills, policy: Policy) -> ndarray:  # (C,)
-    """For a flagged video. As in the paper, normal is no option, unless --vlm-clears."""
-    asked = questions(policy.vlm_clears, policy)
-    return class_probabilities(asked, vlm(stills, asked), policy)
-
-
-def standalone_and_second_stage(
-    vlm: VLM, stills: Stills, policy: Policy
-) -> tuple[ndarray, ndarray]:
-    """Both prompts in one call, so that the frames are encoded once."""
-    standalone = questions(True, policy)
-    hybrid = questions(policy.vlm_clears, policy)
-    answers = vlm(stills, standalone + hybrid)
-    return (
-        class_probabilities(standalone, answers[: len(standalone)], policy),
-        class_probabilities(hybrid, answers[len(standalone) :], policy),
-    )
+    orders = policy.vlm_orders  # an addition
+    found = asking.in_orders(ask, offers, orders) if orders > 1 else ask(offers)
+    return found / found.sum(1, keepdims=True)

@@ -22,9 +22,9 @@ ROUNDS = 20
 
 def node(side: str) -> None:
     if side == "ours":
-        from fedgate.runtime import machine
+        from fedgate.runtime import processes
 
-        machine.tune()
+        processes.tune()
     from fedgate import train
 
     train.Trainer.local_epochs = lambda *_: 0.0

@@ -14,15 +14,16 @@ import multiprocessing
 import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from fedgate.runtime import machine
+from fedgate.runtime import processes
 
-machine.tune()
+processes.tune()
 
 import av
 import numpy as np
@@ -32,15 +33,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fedgate
-from fedgate import fedavg, gate, metrics, partition, routing, systems
-from fedgate.config import configure
-from fedgate.experiment import results
+from fedgate import gate, metrics, partition
+from fedgate.beyond import conformal
 from fedgate.footage import cache, dataset
 from fedgate.footage.listing import Source
 from fedgate.footage.reader import Reading
-from fedgate.model import new_model, weights_of
-from fedgate.nodes.site import LocalSites, Site
-from fedgate.runtime.models import SavedModel
+from fedgate.model import BACKBONE, new_model, weights_of
+from fedgate.nodes.federation import Federation, LocalSites
+from fedgate.nodes.site import Site
+from fedgate.runtime import machine, models
+from fedgate.runtime.settings import configure
 
 OUT = Path("runs/fights")
 DATA, DRAWS = OUT / "data", range(5)
@@ -106,17 +108,22 @@ def fold(number):
     return [[videos[i] for i in part] for part in list(splits)[number % 3]]
 
 
-def federated(videos, settings, hardware):
-    """The final model, and its rules."""
+def federated(videos, settings, hardware, network=BACKBONE):
+    """The final model, and its checkpoint."""
     recipe, policy, options = settings
-    model = new_model(recipe, hardware)
+    model = new_model(recipe, hardware, network)
     dealt = partition.dirichlet(videos, recipe.clients, options.alpha, recipe.seed)
-    sites = LocalSites([Site(n, own, model, recipe, hardware) for n, own in enumerate(dealt)])
-    for result in fedavg.federate(weights_of(model), range(recipe.rounds), sites.updates):
-        weights = result.weights
-    validation = [row for rows in sites.validation(weights).values() for row in rows]
-    model.load_state_dict(weights)
-    return model, routing.calibrate(validation, policy)
+    sites = LocalSites([Site(n, own, recipe, hardware, network) for n, own in enumerate(dealt)])
+    with TemporaryDirectory() as scratch, redirect_stdout(None):
+        start = models.Checkpoint(weights_of(model), recipe, policy)
+        federation = Federation(start, Path(scratch, "checkpoint"), sites, model)
+        federation.train()
+    model.load_state_dict(federation.checkpoint.weights)
+    return model, federation.checkpoint
+
+
+def mean_logits(model, videos, recipe, hardware):
+    return gate.mean_logits(gate.score_videos(model, videos, recipe, hardware))
 
 
 def one_fold(changes, number):
@@ -124,8 +131,7 @@ def one_fold(changes, number):
     videos, held_out = fold(number)
     hardware = machine.hardware(settings.options)
     model, _ = federated(videos, settings, hardware)
-    scored = gate.score_videos(model, held_out, settings.recipe, hardware)
-    return auc(held_out, [gate.mean_log_odds(windows) for windows in scored])
+    return auc(held_out, gate.log_odds(mean_logits(model, held_out, settings.recipe, hardware)))
 
 
 def auc(videos, scores):
@@ -174,24 +180,22 @@ def one_test(bfloat16, seed):
     settings = configure("plus", fps=10.0, seed=seed, threads=1)
     recipe, videos = settings.recipe, videos_of("test")
     native = machine.hardware(settings.options)
-    test = systems.TestSet(videos, recipe, settings.policy)
     with nullcontext() if native.bfloat16 or not bfloat16 else Emulation():
-        model, rules = federated(videos_of("train"), settings, native._replace(bfloat16=bfloat16))
-    tables = []
+        model, last = federated(videos_of("train"), settings, native._replace(bfloat16=bfloat16))
+    saved, found = last.model(), []
     for scored_in in (bfloat16, not bfloat16):
         with nullcontext() if native.bfloat16 else Emulation():
-            windows = gate.score_videos(model, videos, recipe, native._replace(bfloat16=scored_in))
-        tables.append(systems.binary_cnn(test, systems.Tested(windows, rules)))
-    own, other = tables
-    changed = max(
-        np.sum(own.sent != other.sent),
-        np.sum(own.sent_by["conformal"] != other.sent_by["conformal"]),
-    )
+            logits = gate.score_videos(model, videos, recipe, native._replace(bfloat16=scored_in))
+        mean = gate.log_odds(gate.mean_logits(logits))
+        highest = [conformal.highest(gate.log_odds(one), recipe.segment) for one in logits]
+        sent = [saved.rules.sends("fixed", mean), saved.rules.sends("conformal", highest)]
+        found.append((mean, np.array(sent)))
+    (mean, sent), (_, other) = found
     if not bfloat16:
-        saved = SavedModel(weights_of(model), recipe, settings.policy, rules)
         (OUT / f"gate-{seed}.safetensors").write_bytes(saved.pack())
-    rule = results.default_rule(own)
-    return auc(videos, own.scores[:, 0]), rule["fnr"], rule["fpr"], changed
+    fights = np.array([video.label != recipe.classes.normal for video in videos])
+    changed = (sent != other).sum(1).max()
+    return auc(videos, mean), np.mean(~sent[1, fights]), np.mean(sent[1, ~fights]), changed
 
 
 def test():

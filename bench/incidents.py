@@ -19,10 +19,11 @@ from fights import table
 from scipy.stats import binomtest
 
 from fedgate import metrics, vlm
-from fedgate.config import SMALL_VLM, configure
+from fedgate.config import SMALL_VLM
 from fedgate.experiment import answers
 from fedgate.footage import cache, dataset
 from fedgate.runtime import machine
+from fedgate.runtime.settings import configure
 from fedgate.runtime.vlm_backend import Backend
 
 RECIPE, POLICY, _ = configure("paper", vlm_frames=int(os.environ.get("FRAMES", 8)))
@@ -91,8 +92,8 @@ def test(root, *names):
             "",
         ]
         for name in names:
-            ask, started = backend(name).ask, time.monotonic()
-            predicted = np.array([vlm.second_stage(ask, one, POLICY).argmax() for one in stills])
+            ask, started = backend(name).second_stage, time.monotonic()
+            predicted = np.array([ask(one).argmax() for one in stills])
             yield [
                 *row(name, label, predicted),
                 f"{(time.monotonic() - started) / len(stills):.1f}",

@@ -5,18 +5,16 @@ python bench/refit_scenes.py
 
 from pathlib import Path
 
-from fights import in_parallel, table  # isort: skip  (it puts the clone on the path)
+from fights import federated, in_parallel, mean_logits, table  # isort: skip  (it sets the path)
 
 import numpy as np
 import torch
 
-from fedgate import fedavg, gate, metrics, partition, refit, train
-from fedgate.config import configure
+from fedgate import metrics, train
+from fedgate.beyond.precision import CPU
 from fedgate.experiment import deal, synthetic
 from fedgate.footage import cache, dataset
-from fedgate.model import new_model, weights_of
-from fedgate.nodes.site import LocalSites, Site
-from fedgate.precision import CPU
+from fedgate.runtime.settings import configure
 
 OUT, DRAWS = Path("runs/refit"), range(4)
 
@@ -32,19 +30,14 @@ def scenes():
 def one_draw(class_weights, seed):
     """F1-macro and ECE, before the refit and after it."""
     torch.set_num_threads(1)
-    recipe = configure(
-        "quick", task="multiclass", frames=2, rounds=4, class_weights=class_weights, seed=seed
-    ).recipe
-    (videos, test), model = scenes(), new_model(recipe, CPU)
-    dealt = partition.dirichlet(videos, 3, 0.3, seed)
-    sites = LocalSites([Site(n, own, model, recipe, CPU) for n, own in enumerate(dealt)])
-    *_, last = fedavg.federate(weights_of(model), range(recipe.rounds), sites.updates)
-    figures, label = [], train.targets(test, recipe)
-    for layer in ({}, refit.fit(sites.sums(last.weights), refit.last_layer(model))):
+    given = {"frames": 2, "rounds": 4, "class_weights": class_weights, "seed": seed}
+    settings = configure("quick", task="multiclass", refit=True, **given)
+    videos, test = scenes()
+    model, last = federated(videos, settings, CPU)
+    figures, label = [], train.targets(test, settings.recipe)
+    for layer in ({}, last.refitted):
         model.load_state_dict(last.weights | layer)
-        logits = np.array(
-            [gate.mean_logits(windows) for windows in gate.score_videos(model, test, recipe, CPU)]
-        )
+        logits = mean_logits(model, test, settings.recipe, CPU)
         scores = torch.from_numpy(logits).softmax(1).numpy()
         figures += [metrics.f1_macro(label, scores.argmax(1), 5), metrics.ece(label, scores)]
     return figures

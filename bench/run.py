@@ -17,8 +17,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from fedgate.config import configure
-from fedgate.runtime import machine
+from fedgate.runtime import processes
+from fedgate.runtime.settings import configure
 
 # Each benchmark, and what else is timed beside ours and the baseline.
 SIDES = {
@@ -55,6 +55,7 @@ def cnn(name: str, ours: bool) -> float:
     from fedgate import gate, train
     from fedgate.model import for_scoring, new_model
     from fedgate.partition import Video
+    from fedgate.runtime import machine
 
     recipe, _, options = configure("paper", epochs=1)
     hardware = machine.hardware(options) if ours else None
@@ -67,7 +68,7 @@ def cnn(name: str, ours: bool) -> float:
         model = new_model(recipe, hardware)
         if name == "infer":
             model = for_scoring(model)
-            return median_time(lambda: list(gate.score_windows(model, video, recipe, hardware)), 3)
+            return median_time(lambda: gate.score_video(model, video, recipe, hardware), 3)
         videos = [Video(str(n), n % 5, lambda: video, float, "") for n in range(4)]
         trainer, adam = train.Trainer(model, videos, recipe, hardware), train.new_optimizer(model)
         return median_time(lambda: trainer.local_epochs(0, adam, [1, 1]), 3)
@@ -135,6 +136,7 @@ def vlm(ours: bool) -> float:
     import torch
 
     from fedgate.experiment import synthetic
+    from fedgate.runtime import machine
     from fedgate.runtime.vlm_local import LocalVLM
     from fedgate.vlm import question
 
@@ -202,8 +204,8 @@ def screen(ours: bool, preset: str) -> float:
 
     if not ours:
         return median_time(decode, 2)
+    from fedgate.beyond.precision import CPU
     from fedgate.model import new_model, weights_of
-    from fedgate.precision import CPU
     from fedgate.routing import Rules
     from fedgate.runtime.models import SavedModel
     from fedgate.screening import run as screening
@@ -225,7 +227,7 @@ def screen(ours: bool, preset: str) -> float:
 
 def measure(name: str, side: str) -> float:
     if side != "baseline":
-        machine.tune()
+        processes.tune()
     if name == "round":
         import federation
 

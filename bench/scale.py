@@ -48,11 +48,11 @@ def timed(title, arguments):
 
 
 def write_gate():
-    from fedgate.config import configure
+    from fedgate.beyond.precision import CPU
     from fedgate.model import new_model, weights_of
-    from fedgate.precision import CPU
     from fedgate.routing import Rules
     from fedgate.runtime.models import SavedModel
+    from fedgate.runtime.settings import configure
 
     recipe, policy, _ = configure("plus")
     model = SavedModel(

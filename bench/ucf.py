@@ -17,14 +17,13 @@ sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 import features
 import numpy as np
 import torch
-from fights import in_parallel, table
+from fights import federated, in_parallel, mean_logits, table
 from matplotlib.figure import Figure
 
-from fedgate import fedavg, gate, metrics, partition, refit, train
-from fedgate.config import ANOMALY, configure
-from fedgate.model import new_model, weights_of
-from fedgate.nodes.site import LocalSites, Site
-from fedgate.precision import CPU
+from fedgate import gate, metrics, partition, refit, train
+from fedgate.beyond.precision import CPU
+from fedgate.config import ANOMALY
+from fedgate.runtime.settings import configure
 
 OUT = Path("runs/ucf")
 ALPHAS, DRAWS = [0.1, 0.3, 1, 3, 10], range(10)
@@ -41,27 +40,23 @@ def one_candidate(root, changes, seed):
     videos, held_out = partition.set_aside(videos, 0.2, seed, "selection")
     figures = []
     for task in ("binary", "multiclass"):
-        recipe = configure("paper", **features.SETTINGS | changes, task=task, seed=seed).recipe
-        model, label = (
-            new_model(recipe, CPU, features.HeadOnI3DFeatures),
-            train.targets(held_out, recipe),
-        )
-        dealt = partition.dirichlet(videos, 3, 0.3, seed)
-        sites = LocalSites([Site(n, own, model, recipe, CPU) for n, own in enumerate(dealt)])
-        *_, last = fedavg.federate(weights_of(model), range(recipe.rounds), sites.updates)
+        settings = configure("paper", **features.SETTINGS | changes, task=task, seed=seed)
+        recipe = settings.recipe
+        model, last = federated(videos, settings, CPU, features.HeadOnI3DFeatures)
+        label = train.targets(held_out, recipe)
         if task == "binary":
-            model.load_state_dict(last.weights)
-            log_odds = [
-                gate.mean_log_odds(w) for w in gate.score_videos(model, held_out, recipe, CPU)
-            ]
-            figures.append(metrics.auc(label == ANOMALY, np.array(log_odds)))
+            log_odds = gate.log_odds(mean_logits(model, held_out, recipe, CPU))
+            figures.append(metrics.auc(label == ANOMALY, log_odds))
             continue
-        sums = sites.sums(last.weights)
+        dealt = partition.dirichlet(videos, 3, 0.3, seed)
+        pooled = [
+            one for own in dealt for one in partition.set_aside(own, recipe.validation, seed)[0]
+        ]
+        counts = train.count_targets(pooled, recipe)
+        sums = [refit.local_sums(train.Trainer(model, pooled, recipe, CPU), counts)]
         for penalty in PENALTIES:
             model.load_state_dict(last.weights | refit.fit(sums, refit.last_layer(model), penalty))
-            logits = np.array(
-                [gate.mean_logits(w) for w in gate.score_videos(model, held_out, recipe, CPU)]
-            )
+            logits = mean_logits(model, held_out, recipe, CPU)
             figures.append(metrics.f1_macro(label, logits.argmax(1), 5))
     return figures
 

@@ -10,7 +10,7 @@ import argparse
 import hashlib
 import re
 import sys
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,13 +20,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from fedgate import metrics
-from fedgate.config import Recipe, Refusal, configure, read_text
-from fedgate.experiment import compare, folder, report
+from fedgate.config import Recipe, Refusal
+from fedgate.experiment.compare import compare
 from fedgate.footage.dataset import class_of
-from fedgate.gate import Window
 from fedgate.partition import Video, class_counts
-from fedgate.runtime import command, machine, storage
-from fedgate.systems import TestSet
+from fedgate.runtime import command
+from fedgate.runtime.settings import configure
+from fedgate.runtime.storage import read_text
 
 SEGMENTS, WIDTH, FPS = 32, 1024, 30
 TRAINING_VIDEOS = [70, 401, 212, 127, 800]
@@ -109,40 +109,34 @@ def read_videos(
 
 
 def frame_auc(
-    test: list[Video], scored: list[list[Window]], annotations: dict[str, Annotation]
+    test: list[Video], annotations: dict[str, Annotation], log_odds: list[np.ndarray]
 ) -> float:
     """The field's usual figure: over all frames of all test videos, each with its segment's score."""
     is_anomalous, scores = [], []
-    for video, windows in zip(test, scored, strict=True):
+    for video, windows in zip(test, log_odds, strict=True):
         frames, events = annotations[video.name]
         labels = np.zeros(frames, bool)
         for first, last in zip(events[::2], events[1::2], strict=True):
             labels[first - 1 : last] = True
         segment = np.arange(frames) * SEGMENTS // frames
         is_anomalous.append(labels)
-        scores.append(np.array([window.log_odds for window in windows])[segment])
+        scores.append(windows[segment])
     return metrics.auc(np.concatenate(is_anomalous), np.concatenate(scores))
 
 
 def run(root: Path, **given: Any) -> None:
     settings = configure("paper", **SETTINGS | MACHINE | given)
-    recipe, policy, options = settings
     annotations = read_annotations(root)
-    train, test = read_videos(root, annotations, recipe)
-    notes = missing_videos(train, recipe)
-    draws = compare.draw_sites(train, settings)
-    with storage.exclusive(options.out):
-        hardware = machine.hardware(options)
-        outcome = compare.compare(
-            draws, TestSet(test, recipe, policy), settings, hardware, HeadOnI3DFeatures
-        )
-        gates = {
-            job: model for job, model in outcome.tested.items() if job.system.endswith("-binary")
-        }
-        aucs = [(*job, frame_auc(test, model.windows, annotations)) for job, model in gates.items()]
-        facts = replace(outcome.facts(f"I3D features in {root}"), frame_auc=aucs, notes=notes)
-        folder.save(options.out, facts, outcome.tables())
-        report.build(options.out)
+    train, test = read_videos(root, annotations, settings.recipe)
+    compare(
+        train,
+        test,
+        settings,
+        data=f"I3D features in {root}",
+        network=HeadOnI3DFeatures,
+        notes=missing_videos(train, settings.recipe),
+        frame_auc=partial(frame_auc, test, annotations),
+    )
 
 
 def missing_videos(train: list[Video], recipe: Recipe) -> list[str]:

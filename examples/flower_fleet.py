@@ -20,11 +20,12 @@ import flwr
 import torch
 
 from fedgate import fedavg, partition, train
-from fedgate.config import PRESETS, Recipe, configure
+from fedgate.beyond.precision import CPU
+from fedgate.config import PRESETS, Recipe
 from fedgate.footage import cache, dataset, names
 from fedgate.model import new_model
-from fedgate.precision import CPU
 from fedgate.runtime.models import Checkpoint
+from fedgate.runtime.settings import configure
 
 
 class Site(flwr.client.NumPyClient):
@@ -54,7 +55,7 @@ def serve(args: argparse.Namespace, recipe: Recipe) -> None:
         print(f"round {number}/{recipe.rounds}", flush=True)
         if number == recipe.rounds:
             weights = dict(zip(first, map(torch.as_tensor, parameters), strict=True))
-            Checkpoint(weights, recipe).write(args.out)
+            Checkpoint(weights, recipe, configure(args.preset).policy).write(args.out)
 
     strategy = flwr.server.strategy.FedAvg(
         min_fit_clients=recipe.clients,

@@ -1,37 +1,58 @@
 """The VLM as an experiment uses it: tried before training, asked again when busy, and asked only once."""
 
 import hashlib
+import json
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
+
+import numpy as np
 
 from .. import vlm
 from ..config import Refusal
 from ..footage.listing import Source
+from ..footage.names import Found
 from ..footage.reader import Reading, as_jpeg
-from ..runtime import storage, vlm_backend
+from ..partition import Video
+from ..runtime import machine, storage
+from ..runtime.settings import Settings
 from ..runtime.terminal import say
 from ..runtime.vlm_backend import Backend
 from ..runtime.vlm_failure import Failure, Kind
-from ..vlm import NoLabel, Question, Stills
+from ..systems import Answer
+from ..vlm import Question, Stills
 
-T = TypeVar("T")
 WAITS = [1, 2, 4, 8, 16]  # seconds between tries
 
 
 class Answers:
-    def __init__(self, backend: Backend, folder: Path) -> None:
-        self.backend, self.folder, self.waits = backend, folder, WAITS[:3]
-        files = [Path(vlm.__file__), *sorted(Path(vlm_backend.__file__).parent.glob("vlm_*.py"))]
-        self.origin = storage.fingerprint(
-            self.patiently(backend.check), [file.read_bytes() for file in files]
-        )
-        backend.model.release()  # training may need the memory
+    """A `systems.SecondStage` for these videos."""
 
-    def patiently(self, action: Callable[[], T]) -> T:
+    def __init__(self, videos: list[Found], settings: Settings) -> None:
+        self.recipe, self.policy, options = settings
+        self.backend = Backend(self.policy, options, machine.hardware(options))
+        self.sources = {video.name: video.source for video in videos}
+        self.stills = lru_cache(2000)(read_stills)  # several systems send the same frames
+        self.folder, self.waits = options.out / "cache", WAITS[:3]
+        files = [Path(vlm.__file__), *sorted(Path(machine.__file__).parent.glob("vlm_*.py"))]
+        code = [file.read_bytes() for file in files]
+        self.origin = storage.fingerprint(self.patiently(self.backend.check), code)
+        self.backend.model.release()  # training may need the memory
+
+    def __call__(self, video: Video, frames: list[int], offers: list[list[str]]) -> Answer:
+        source, side = self.sources[video.name], self.policy.vlm_size
+        stills = self.stills(source, self.recipe.fps, tuple(frames), side)
+        try:
+            return Answer(vlm.classify(self.ask, stills, offers, self.policy), stills.size)
+        except Failure as failure:
+            say(f"{video.name} gets no label: {failure}")
+            return Answer(np.zeros((len(offers), len(self.policy.classes))), stills.size)
+
+    def patiently(self, action: Callable[[], Any]) -> Any:
         waits, self.waits = list(self.waits), []  # after a failure, one try each until it is back
         while True:
             try:
@@ -47,28 +68,17 @@ class Answers:
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
         """Each answer is kept by frames, prompt, model and code, so a rerun asks only what is new."""
-        frames = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs]
-        fresh: list[list[float]] = []
-
-        def answer(number: int) -> list[float]:
-            if not fresh:  # all questions in one call, so that the frames are encoded once
-                fresh.extend(self.patiently(lambda: self.backend.ask(stills, questions)))
-            return fresh[number]
-
-        answers = []
-        for number, question in enumerate(questions):
-            name = storage.fingerprint(frames, stills.seconds, question.text, self.origin)
-            try:
-                answers.append(
-                    storage.remembered(self.folder / f"{name}.json", partial(answer, number))
-                )
-            except Failure as failure:
-                say(f"a video gets no label: {failure}")
-                raise NoLabel from None
+        shown = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs], stills.seconds
+        names = [storage.fingerprint(*shown, question.text, self.origin) for question in questions]
+        with suppress(FileNotFoundError, ValueError):
+            return [json.loads((self.folder / f"{name}.json").read_bytes()) for name in names]
+        answers = self.patiently(lambda: self.backend.ask(stills, questions))
+        for name, answer in zip(names, answers, strict=True):
+            storage.write(self.folder / f"{name}.json", json.dumps(answer))
         return answers
 
 
-def read_stills(source: Source, fps: float, chosen: list[int], side: int) -> Stills:
+def read_stills(source: Source, fps: float, chosen: Sequence[int], side: int) -> Stills:
     """Some frames of a video in the cache, from the source's own pixels."""
     shots = Reading(source, fps).shots()
     frames = ((shot.picture, shot.start + n / fps) for shot in shots for n in range(shot.times))

@@ -1,176 +1,145 @@
-"""Videos in, the systems' predictions out: every training that they need, and then each system."""
+"""Videos in, a report out: every training that the systems need, and then each system."""
 
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
 
-from .. import gate, partition, routing, systems
-from ..config import SYSTEMS, Options, Refusal, Settings, public_name
-from ..gate import Window
-from ..model import Network
-from ..nodes.site import content_hash
-from ..partition import V, Video
-from ..precision import Hardware
+from numpy import ndarray
+
+from .. import gate, partition, systems
+from ..config import SYSTEMS, Refusal
+from ..model import BACKBONE, Network
+from ..partition import Video
+from ..routing import Rules
 from ..runtime import machine, models, storage
 from ..runtime.models import SavedModel
-from ..systems import Predictions, SecondStage, Tested, TestSet
-from . import provenance
+from ..runtime.settings import Options, Settings, values_of
+from ..systems import SecondStage, Tested, TestSet
+from . import deal, folder, predictions, provenance, report
 from .folder import Job, Run
-from .predictions import predictions_csv, windows_csv
 from .trainings import Training, print_estimate
 
 ALONE = SYSTEMS["c-binary"]  # a site alone trains as the centralized gate does, on its own videos
 
 
-@dataclass
-class Outcome:
-    """The results of a run, as they come in."""
+def compare(train: list[Video], test: list[Video], settings: Settings, **more: Any) -> None:
+    """The whole experiment, on videos of your own. `run_systems` explains the other arguments."""
+    with storage.exclusive(settings.options.out):
+        run_systems(deal.draw_sites(train, settings), test, settings, **more)
 
-    test: TestSet
-    settings: Settings
-    hardware: Hardware
-    cnn: str  # what the report calls the model
-    draws: list[list[list[Video]]] = field(default_factory=list)  # each one's sites
-    predictions: dict[Job, Predictions] = field(default_factory=dict)
-    tested: dict[Job, Tested] = field(default_factory=dict)
-    losses: dict[str, list[float]] = field(default_factory=dict)  # of the first draw, by training
 
-    def add(self, job: Job, model: Tested, vlm: SecondStage | None) -> None:
-        task, _, rule = SYSTEMS.get(job.system, ALONE)
-        self.tested[job] = model
+def run_systems(
+    draws: list[list[list[Video]]],  # each draw's sites, and each site's videos
+    videos: list[Video],  # for testing
+    settings: Settings,
+    data: str | None,  # what the report calls them; None for the demo's scenes
+    network: Network = BACKBONE,
+    vlm: SecondStage | None = None,
+    notes: list[str] | None = None,  # what a reader of the report should know
+    frame_auc: Callable[[list[ndarray]], float]
+    | None = None,  # from each video's windows' log odds
+) -> None:
+    recipe, policy, options = settings
+    test, trainings = TestSet(videos, recipe, policy), plan(draws, settings, network)
+    run = Run(
+        data=data,
+        vlm=folder.public_name(options.vlm),
+        commit=provenance.commit(),
+        settings=values_of(recipe, policy)
+        | ({"sites": str(options.sites)} if options.sites else {"alpha": options.alpha})
+        | {"draws": options.draws},
+        sites=[partition.class_counts(site, len(recipe.classes)) for site in draws[0]],
+        test=partition.class_counts(videos, len(recipe.classes)),
+        cnn=str(options.model or type(network(2)).__name__),
+        machine=machine.facts(machine.hardware(options)),
+        site_sizes=[[len(site) for site in sites] for sites in draws],
+        notes=notes or [],
+    )
+    distinct = {one.folder: one for one in trainings.values()}  # one gate serves several systems
+    todo = [one for one in distinct.values() if not options.model and not one.finished()]
+    if todo:
+        print_estimate(todo, videos)
+    tested = {place: score(model_of(one, run), videos, one) for place, one in distinct.items()}
+    tables = {}
+    if vlm and "vlm" in choose_systems(options):
+        alone = systems.standalone_vlm(test, vlm)
+        tables[Job(0, "vlm").file("predictions")] = predictions.as_table(alone, test)
+    for job, training in trainings.items():
+        (task, _, rule), model = SYSTEMS.get(job.system, ALONE), tested[training.folder]
+        if not model.rules.has(rule or "fixed"):
+            print(f"{job.system} is left out: this gate had too few validation videos for its rule")
+            continue
         if rule and vlm:
-            self.predictions[job] = systems.hybrid(self.test, model, rule, vlm)
-        elif task == "binary":
-            self.predictions[job] = systems.binary_cnn(self.test, model)
+            found = systems.hybrid(test, model, rule, vlm)
         else:
-            self.predictions[job] = systems.multiclass_cnn(self.test, model)
-
-    def tables(self) -> dict[Path, str]:
-        tables = {
-            job.file("predictions"): predictions_csv(p) for job, p in self.predictions.items()
-        }
-        for job, model in self.tested.items():
-            classes = self.test.recipe.classes if job.system.endswith("-multi") else None
-            tables[job.file("windows")] = windows_csv(self.test.videos, model, classes)
-        return tables
-
-    def facts(self, data: str | None) -> Run:
-        recipe, policy, options = self.settings
-        partitioned = {"sites": str(options.sites)} if options.sites else {"alpha": options.alpha}
-        sensitive = self.tested.get(Job(0, "f-hybrid-sensitive"))
-        first_sites = self.draws[0] if self.draws else []
-        return Run(
-            data=data,
-            cnn=self.cnn,
-            machine=machine.facts(self.hardware),
-            vlm=public_name(options.vlm),
-            commit=provenance.commit(),
-            settings=asdict(recipe) | asdict(policy) | partitioned | {"draws": options.draws},
-            sites=[partition.class_counts(site, len(recipe.classes)) for site in first_sites],
-            site_sizes=[[len(site) for site in sites] for sites in self.draws],
-            test=partition.class_counts(self.test.videos, len(recipe.classes)),
-            losses=self.losses,
-            rules=asdict(sensitive.rules) if sensitive else {},
+            found = (systems.binary_cnn if task == "binary" else systems.multiclass_cnn)(
+                test, model
+            )
+        tables[job.file("predictions")] = predictions.as_table(
+            found, test, model if task == "binary" else None
         )
+        tables[job.file("windows")] = predictions.windows_table(test, model, task == "binary")
+        if job == (0, "f-hybrid-sensitive"):
+            run.rules.update(asdict(model.rules))
+        if frame_auc and job.system.endswith("-binary"):
+            run.frame_auc.append((*job, frame_auc(list(map(gate.log_odds, model.logits)))))
+    folder.save(options.out, run, tables)
+    report.build(options.out)
 
 
 def choose_systems(options: Options) -> list[str]:
-    chosen = [name for name in SYSTEMS if name in options.systems.split(",")]
-    if options.vlm == "none":
-        chosen = [name for name in chosen if not SYSTEMS[name].uses_vlm]
-    if options.model:
-        chosen = [
-            name for name in chosen if SYSTEMS[name].federated and SYSTEMS[name].task == "binary"
-        ]
-    elif "alone" in options.systems.split(","):
-        chosen.append("alone")
+    wanted = options.systems.split(",")
+    chosen = [
+        name
+        for name, system in SYSTEMS.items()
+        if name in wanted
+        and not (system.uses_vlm and options.vlm == "none")
+        and not (options.model and (system.task, system.federated) != ("binary", True))
+    ] + ["alone"] * ("alone" in wanted and not options.model)
     if not chosen:
         raise Refusal("with this --vlm and --model, none of these --systems can run: add f-binary")
     return chosen
 
 
-def draw_sites(pool: list[V], settings: Settings) -> list[list[list[V]]]:
-    """The partition of each draw. A draw is the federated run with the next seed."""
-    recipe, _, options = settings
-    seeds = range(recipe.seed, recipe.seed + options.draws)
-    return [partition.dirichlet(pool, recipe.clients, options.alpha, seed) for seed in seeds]
-
-
 def plan(
-    draws: list[list[list[Video]]], settings: Settings, hardware: Hardware, network: Network
+    draws: list[list[list[Video]]], settings: Settings, network: Network
 ) -> dict[Job, Training]:
     """The training behind each system in each draw."""
     chosen, trainings = choose_systems(settings.options), {}
 
-    def training(name: str, task: str, draw: int, sites: list[list[Video]]) -> Training:
-        recipe = replace(settings.recipe, task=task, seed=settings.recipe.seed + draw)
-        federated = name.startswith("f-")
-        return Training(name, federated, sites, settings._replace(recipe=recipe), hardware, network)
+    def add(job: Job, name: str, task: str, sites: list[list[Video]]) -> None:
+        recipe = replace(settings.recipe, task=task, seed=settings.recipe.seed + job.draw)
+        trainings[job] = Training(name, sites, settings._replace(recipe=recipe), network)
+        # Whether this rule can be chosen depends on the labels alone, so it is known before training.
+        if job.system == "f-hybrid-sensitive" and sites:
+            aside = [partition.set_aside(own, recipe.validation, recipe.seed)[1] for own in sites]
+            kinds = {video.label == recipe.classes.normal for video in sum(aside, [])}
+            if len(kinds) < 2 and not models.calibrate([], settings.policy).has("sensitive"):
+                raise models.lack("sensitive", settings.policy)
 
     for draw, sites in enumerate(draws):
-        for system, (task, federated, rule) in SYSTEMS.items():
+        for system, (task, federated, _) in SYSTEMS.items():
             if system in chosen and task and (federated or draw == 0):
-                job = Job(draw, system)
-                trainings[job] = training(f"{'f' if federated else 'c'}-{task}", task, draw, sites)
-                require_rule(rule or "fixed", trainings[job])
-        if "alone" in chosen:
-            for n, videos in enumerate(sites):
-                trainings[Job(draw, f"site-{n}-binary")] = training(
-                    f"site-{n}-binary", "binary", draw, [videos]
-                )
+                add(Job(draw, system), f"{'f' if federated else 'c'}-{task}", task, sites)
+        for n, videos in enumerate(sites if "alone" in chosen else []):
+            add(Job(draw, f"site-{n}-binary"), f"site-{n}-binary", "binary", [videos])
     return trainings
 
 
-def require_rule(rule: str, training: Training) -> None:
-    """Whether a rule can be chosen depends on the labels alone, so it is known before training."""
-    normal, policy = training.recipe.classes.normal, training.settings.policy
-    videos = [video for site in training.sites().sites for video in site.validation]
-    unscored = [routing.Validated(video.label != normal, 0, 0) for video in videos]
-    routing.calibrate(unscored, policy).require(rule, policy)
+def model_of(training: Training, run: Run) -> SavedModel:
+    """Its losses go into `run`. With --model, the training is already finished."""
+    _, policy, options = training.settings
+    if options.model:
+        saved, rules = models.unpack_gate(options.model.read_bytes(), options.model)
+        return replace(saved, rules=replace(rules, threshold=policy.threshold))
+    checkpoint = training.run()
+    run.losses.setdefault(training.name, [record.loss for record in checkpoint.history])
+    return checkpoint.model()
 
 
-def test_model(
-    saved: SavedModel, test: TestSet, hardware: Hardware, memory: Path, network: Network
-) -> Tested:
-    """Its logits are kept in the folder `memory`, so that a rerun is quick."""
-
-    def score() -> list[list[list]]:
-        model = models.restore(saved.weights, saved.recipe, hardware, network)
-        videos = gate.score_videos(model, test.videos, saved.recipe, hardware)
-        return [[[w.frames.start, w.frames.stop, w.logits] for w in windows] for windows in videos]
-
-    model_hash = models.digest(saved.weights, asdict(saved.recipe))
-    name = storage.fingerprint(
-        model_hash, content_hash(test.videos), provenance.training_code(network), hardware
+def score(saved: SavedModel, videos: list[Video], training: Training) -> Tested:
+    hardware = machine.hardware(training.settings.options)
+    model = models.restore(saved.weights, saved.recipe, hardware, training.network)
+    return Tested(
+        gate.score_videos(model, videos, saved.recipe, hardware), saved.rules or Rules(0.5)
     )
-    videos = storage.remembered(memory / f"{name}.json", score)
-    windows = [
-        [Window(range(start, stop), *rest) for start, stop, *rest in rows] for rows in videos
-    ]
-    return Tested(windows, saved.rules or routing.Rules(saved.policy.threshold))
-
-
-def compare(
-    draws: list[list[list[Video]]],
-    test: TestSet,
-    settings: Settings,
-    hardware: Hardware,
-    network: Network,
-    vlm: SecondStage | None = None,
-) -> Outcome:
-    """`draws` holds each draw's sites, and each site's videos."""
-    trainings = plan(draws, settings, hardware, network)
-    # One gate serves several systems.
-    distinct = {training.folder: training for training in trainings.values()}
-    print_estimate(list(distinct.values()), test.videos)
-    outcome = Outcome(test, settings, hardware, type(network(2)).__name__, draws)
-    tested = {}
-    for folder, training in distinct.items():
-        checkpoint = training.run()
-        saved = checkpoint.model(test.policy)
-        tested[folder] = test_model(saved, test, hardware, settings.options.out / "cache", network)
-        outcome.losses.setdefault(training.name, [record.loss for record in checkpoint.history])
-    if vlm and "vlm" in choose_systems(settings.options):
-        outcome.predictions[Job(0, "vlm")] = systems.standalone_vlm(test, vlm)
-    for job, training in trainings.items():
-        outcome.add(job, tested[training.folder], vlm)
-    return outcome

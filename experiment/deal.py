@@ -1,15 +1,16 @@
-"""The test split, and site-<n>.txt: the names of each site's training videos, one a line."""
+"""The test split and each site's training videos, which site-<n>.txt lists, one a line."""
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import partition
-from ..config import Classes, Refusal, configure
+from ..config import Classes, Refusal
 from ..footage import dataset
 from ..footage.names import Found, named_in
-from ..partition import Labelled, class_counts, set_aside
+from ..partition import Labelled, V, class_counts, set_aside
 from ..runtime import command, storage
+from ..runtime.settings import Settings, configure
 
 TEST_SHARE = 0.2  # for data that comes with no split
 
@@ -22,6 +23,43 @@ def train_and_test(videos: list[Found], seed: int) -> tuple[list[Found], list[Fo
         f"the data has no split: seed {seed} sets {len(test)} of its {len(videos)} videos aside for testing"
     )
     return train, test
+
+
+def draw_sites(pool: list[V], settings: Settings) -> list[list[list[V]]]:
+    """The partition of each draw. A draw is the federated run with the next seed."""
+    recipe, _, options = settings
+    seeds = range(recipe.seed, recipe.seed + options.draws)
+    return [partition.dirichlet(pool, recipe.clients, options.alpha, seed) for seed in seeds]
+
+
+def sites_and_test(
+    found: list[Found], settings: Settings
+) -> tuple[list[list[list[Found]]], list[Found]]:
+    """Each draw's sites, and the test videos. --model needs no sites, and --sites lists its own."""
+    recipe, _, options = settings
+    if options.model:
+        return [[]], [video for video in found if video.split != "train"]
+    if not options.sites:
+        train, test = train_and_test(found, recipe.seed)
+        return draw_sites(train, settings), test
+    sites = read_sites(options.sites, found)
+    listed = {video.name for site in sites for video in site}
+    unlisted = [video for video in found if video.name not in listed]
+    if unlisted and not found[0].split:
+        print(
+            f"the data has no split: the {len(unlisted)} videos that are in no list are for testing"
+        )
+        return [sites] * options.draws, unlisted
+    train, test = train_and_test(found, recipe.seed)
+    left_out = [video.name for video in train if video.name not in listed]
+    if left_out:
+        print(
+            f"{len(left_out)} training videos are in no list, and are left out, such as {left_out[0]}"
+        )
+    names = {video.name for video in train}
+    return [
+        [[video for video in site if video.name in names] for site in sites]
+    ] * options.draws, test
 
 
 def read_sites(folder: Path, videos: list[Found]) -> list[list[Found]]:

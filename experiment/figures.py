@@ -10,8 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from .. import metrics
 from ..config import ANOMALY, NORMAL
-from ..systems import Predictions
 from .folder import Run
+from .predictions import Table
 from .results import is_gate
 
 
@@ -49,14 +49,14 @@ def training_curves(run: Run) -> Figure:
     return figure
 
 
-def sweep(gate: Predictions) -> np.ndarray:
+def sweep(gate: Table) -> np.ndarray:
     """What is sent at each threshold, from nothing to everything: (thresholds, N)."""
     p = gate.scores[:, ANOMALY]
     thresholds = np.unique(np.quantile(p, np.linspace(0, 1, 400), method="lower"))  # enough to draw
     return p >= np.r_[np.inf, thresholds[::-1]][:, None]
 
 
-def gate_curves(gates: dict[str, Predictions]) -> Figure:
+def gate_curves(gates: dict[str, Table]) -> Figure:
     figure, (roc, reliability) = panels(2)
     for number, (name, gate) in enumerate(gates.items()):
         rates = [
@@ -79,7 +79,7 @@ def gate_curves(gates: dict[str, Predictions]) -> Figure:
     return figure
 
 
-def confusions(tables: dict[str, Predictions]) -> Figure:
+def confusions(tables: dict[str, Table]) -> Figure:
     figure, grid = panels(len(tables))
     for axes, (name, p) in zip(grid, tables.items(), strict=True):
         counts = metrics.confusion(p.label, p.predicted, len(p.classes))
@@ -99,22 +99,22 @@ def confusions(tables: dict[str, Predictions]) -> Figure:
     return figure
 
 
-def trade_off(gate: Predictions, vlm: Predictions | None) -> Figure:
+def trade_off(gate: Table, vlm: Table | None) -> Figure:
     """The price of each threshold on the federated gate, with the three rules' own."""
     anomalous = gate.label == ANOMALY
     curves = {
         "miss rate": lambda sent: metrics.share(~sent[anomalous]),
         "gate's F1": lambda sent: metrics.f1(anomalous, sent),
     }
-    if vlm and vlm.videos == gate.videos and vlm.if_sent is not None:
-        label, if_sent, classes = vlm.label, vlm.if_sent, range(len(vlm.classes))
+    if vlm and vlm.videos == gate.videos and "if_sent" in vlm.more:
+        label, if_sent, classes = vlm.label, vlm.more["if_sent"], range(len(vlm.classes))
         curves["hybrid's F1-macro"] = lambda sent: metrics.macro(
             [metrics.f1(label == c, np.where(sent, if_sent, classes[-1]) == c) for c in classes]
         )
     figure, (axes,) = panels(1, width=7)
     for name, curve in curves.items():
         axes.plot(sweep(gate).mean(1), [curve(sent) for sent in sweep(gate)], label=name)
-    rules = {"fixed": gate.sent} | {k: v for k, v in gate.sent_by.items() if "screen" not in k}
+    rules = {"fixed": gate.sent} | {k[5:]: v for k, v in gate.more.items() if "screen" not in k}
     for (rule, sent), marker in zip(rules.items(), "osx", strict=False):
         points = [sent.mean()] * len(curves), [curve(sent) for curve in curves.values()]
         axes.plot(*points, f"k{marker}", fillstyle="none", markersize=8, label=f"{rule} rule")
@@ -123,7 +123,7 @@ def trade_off(gate: Predictions, vlm: Predictions | None) -> Figure:
     return figure
 
 
-def draw(tables: dict[str, Predictions], run: Run | None, out: Path) -> list[Path]:
+def draw(tables: dict[str, Table], run: Run | None, out: Path) -> list[Path]:
     rcParams["text.parse_math"] = False  # a name with $ stays text
     drawn = {}
     if run and run.sites:

@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from dataclasses import asdict, dataclass, field, fields, replace
+import re
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ..runtime import storage
 from ..runtime.terminal import say
 
 RESULTS = ["predictions", "windows", "figures", "results.json", "report.md", "run.json"]
+COMMIT = re.compile(rb'"commit": .*')
 
 
 class Job(NamedTuple):
@@ -32,13 +34,18 @@ class Run:
     settings: dict[str, Any]  # by flag
     sites: list[list[int]]  # training videos of each class, at each site of the first draw
     test: list[int]  # test videos of each class
-    losses: dict[str, list[float]]  # training -> the loss of each round
+    losses: dict[str, list[float]] = field(default_factory=dict)  # training -> each round's
     rules: dict[str, Any] = field(default_factory=dict)  # of the federated gate
     cnn: str = "LiteCNN3D"
     machine: dict[str, Any] = field(default_factory=dict)  # device, precision, threads and versions
     site_sizes: list[list[int]] = field(default_factory=list)  # of each draw
     frame_auc: list[tuple[int, str, float]] = field(default_factory=list)  # (draw, system, AUC)
     notes: list[str] = field(default_factory=list)  # what a reader should know of the data
+
+
+def public_name(vlm: str) -> str:
+    """What may be stored of --vlm. Any part of a URL may be a secret."""
+    return "a model server" if "://" in vlm else vlm
 
 
 def read_run(out: Path) -> Run | None:
@@ -74,8 +81,13 @@ def find_predictions(out: Path) -> dict[Job, Path]:
 def save(out: Path, run: Run, tables: dict[Path, str]) -> None:
     """Write a run's results. Any others that are there move to earlier/<n>, a run folder too."""
     files = tables | {Path("run.json"): json.dumps(asdict(run), indent=1)}
+
+    def is_there(name: Path) -> bool:  # as after the same command, whatever the commit
+        there = (out / name).read_bytes() if (out / name).exists() else b""
+        return COMMIT.sub(b"", there) == COMMIT.sub(b"", files[name].encode())
+
     present = [out / name for name in RESULTS if (out / name).exists()]
-    if present and not holds(out, run, tables):
+    if present and not all(map(is_there, files)):
         places = (out / "earlier" / str(n) for n in itertools.count(1))
         earlier = next(place for place in places if not place.exists())
         earlier.mkdir(parents=True)
@@ -84,20 +96,3 @@ def save(out: Path, run: Run, tables: dict[Path, str]) -> None:
         print(f"\n{out} held the results of another run: they are now in {earlier}")
     for name, text in files.items():
         storage.write(out / name, text)
-
-
-def holds(out: Path, run: Run, tables: dict[Path, str]) -> bool:
-    """Whether the folder has these very results already, as it does after the same command."""
-    try:
-        before = read_run(out)
-        same_tables = all(
-            (out / name).read_bytes() == text.encode() for name, text in tables.items()
-        )
-    except (Refusal, FileNotFoundError):
-        return False
-    facts = json.dumps(asdict(run))
-    return (
-        same_tables
-        and before is not None
-        and json.dumps(asdict(replace(before, commit=run.commit))) == facts
-    )

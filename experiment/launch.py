@@ -3,66 +3,58 @@
 import os
 import sys
 import threading
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
-from multiprocessing.process import BaseProcess
+from typing import Any
 
 from tqdm import tqdm
 
-from ..config import Options, Refusal, Settings
+from ..config import Refusal
 from ..nodes import client
 from ..nodes.server import Server
-from ..runtime import machine, processes
+from ..runtime import processes
 from ..runtime.models import Declaration
+from ..runtime.settings import Options, Settings
 from ..runtime.terminal import printable
 
 
-def run_site(name: str, options: Options) -> None:
+def run_site(name: str, address: str, options: Options) -> None:
     processes.follow_parent()
-    machine.tune()
+    processes.tune()
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process leaves behind
+    key, videos = options.out / f"keys/{name}.pem", options.out / f"{name}.txt"
     try:
-        # The server tells the story.
         with (
             open(os.devnull, "w") as nowhere,
             redirect_stdout(nowhere),
-        ):
-            client.run(options)
+        ):  # the server tells the story
+            client.run(replace(options, server=address, key=key, videos=videos))
     except (Refusal, OSError) as error:
         sys.exit(printable(f"{name}: error: {error}"))
 
 
-def watch(site: BaseProcess, server: Server) -> None:
-    site.join()
-    if site.exitcode:
-        server.sites.stop(
-            Refusal(f"{site.name} ended early: mend what it reports, and run again to resume")
-        )
-
-
 def federate(settings: Settings, plan: dict[int, Declaration]) -> None:
     """Train from the lists site-<n>.txt in --out, which becomes the server's folder."""
-    recipe, policy, options = settings
-    folder = options.out
-    hub = Options(out=folder, listen="127.0.0.1:0", vlm="none", device="cpu")
-    sites = []
-    with Server(Settings(recipe, policy, hub)) as server:
-        try:
-            for n in range(recipe.clients):
-                name = f"site-{n}"
-                own = replace(options, server=server.address, key=folder / "keys" / f"{name}.pem")
-                own = replace(own, videos=folder / f"{name}.txt")
-                site = processes.with_torch().Process(target=run_site, args=(name, own), name=name)
-                site.start()
-                sites.append(site)
-                threading.Thread(target=watch, args=(site, server), daemon=True).start()
-            server.sites.gather()
-            if server.sites.declared != plan:
+    own = Options(out=settings.options.out, listen="127.0.0.1:0", vlm="none")
+    sites: list[Any] = []  # their processes
+
+    def watch() -> None:
+        for site in sites:
+            if site.exitcode:
                 raise Refusal(
-                    "the sites found other videos than the plan has: leave --data as it is, and run again"
+                    f"{site.name} ended early: mend what it reports, and run again to resume"
                 )
-            server.train()
-        finally:
-            server.sites.stop(Refusal("the training has ended"))
-            for site in sites:
-                site.kill()
+
+    with Server(settings._replace(options=own)) as server, ExitStack() as afterwards:
+        for name in (f"site-{n}" for n in plan):
+            arguments = name, server.address, settings.options
+            sites.append(processes.with_torch().Process(target=run_site, args=arguments, name=name))
+            sites[-1].start()
+            afterwards.callback(sites[-1].kill)
+        server.hub.watch = watch
+        server.hub.gather()
+        if server.hub.declared != plan:
+            raise Refusal(
+                "the sites found other videos than the plan has: leave --data as it is, and run again"
+            )
+        server.train()

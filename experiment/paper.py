@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from ..systems import Predictions
+from .predictions import Table
 
 # A class's name stands for its recall.
 # fmt: off
@@ -24,6 +24,6 @@ FIGURES: dict[str, dict[str, float]] = {
 TEST_VIDEOS = ([30, 49, 38, 23, 150], [140, 150])  # Table I by class, and as a gate sees it
 
 
-def is_its_test_split(p: Predictions) -> bool:
+def is_its_test_split(p: Table) -> bool:
     named_like_it = all(re.search(r"\d{3}_x264", name) for name in p.videos)
     return named_like_it and np.bincount(p.label).tolist() in TEST_VIDEOS

@@ -1,52 +1,104 @@
 """A system's predictions as a CSV file, and the scores of its windows as another."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy import ndarray
 
-from ..config import GATE_CLASSES, Classes, Refusal, read_text
-from ..metrics import NO_LABEL
-from ..partition import Video
+from .. import clips, gate, metrics
+from ..beyond import conformal
+from ..config import GATE_CLASSES, Classes, Refusal
 from ..runtime import tables
-from ..runtime.tables import as_csv
-from ..systems import SCREENING, Predictions, Tested
+from ..runtime.storage import read_text
+from ..systems import Predictions, Tested, TestSet
 
-RULES = ["sensitive", *SCREENING.values()]  # that have a column sent_<rule>
+SCREENING = {
+    "conformal": "sent_conformal",
+    "fixed": "sent_screen_fixed",
+    "sensitive": "sent_screen_sensitive",
+}
 
 
-def predictions_csv(p: Predictions) -> str:
+@dataclass(frozen=True)
+class Table:
+    """A file of predictions, with its rows sorted by video."""
+
+    videos: list[str]
+    classes: Classes
+    label: ndarray  # these four as in Predictions
+    predicted: ndarray
+    sent: ndarray
+    scores: ndarray
+    probabilities: ndarray | None  # (N, C): the VLM's own
+    more: dict[str, ndarray]  # the other columns of docs/files.md, by their headings
+
+
+def as_table(p: Predictions, test: TestSet, model: Tested | None = None) -> str:
+    """`model` is its gate, if it has one."""
     names = np.array(p.classes.names)
     columns = {
-        "video": np.array(p.videos),
+        "video": np.array([video.name for video in test.videos]),
         "label": names[p.label],
-        "predicted": np.where(p.predicted == NO_LABEL, "", names[p.predicted]),
+        "predicted": np.where(p.predicted == metrics.NO_LABEL, "", names[p.predicted]),
         "sent": p.sent.astype(int),
+        **{f"score_{name}": p.scores[:, c] for c, name in enumerate(names)},
     }
-    columns |= {f"score_{name}": p.scores[:, c] for c, name in enumerate(names)}
-    columns |= {f"sent_{rule}": sent.astype(int) for rule, sent in p.sent_by.items()}
-    if p.bytes_sent is not None:
-        columns["bytes_sent"] = p.bytes_sent
-    if p.if_sent is not None:
-        columns["if_sent"] = p.if_sent
-    if p.probabilities is not None:
-        columns |= {f"prob_{name}": p.probabilities[:, c] for c, name in enumerate(names)}
-    return as_csv([list(columns), *zip(*columns.values(), strict=True)])
+    if p.answers:
+        columns |= vlm_columns(p, model)
+    elif model:
+        columns |= other_rules(model, test.recipe.segment)
+    return tables.as_csv([list(columns), *zip(*columns.values(), strict=True)])
 
 
-def windows_csv(videos: list[Video], model: Tested, classes: Classes | None) -> str:
-    """A gate's score for each window, or with `classes` a multiclass model's softmax."""
-    header = [f"score_{name}" for name in classes.names] if classes else ["score"]
+def other_rules(model: Tested, segment: int) -> dict[str, ndarray]:
+    """What a gate sends under the paper's second rule, and in screening, by its highest stretch."""
+    mean = gate.log_odds(gate.mean_logits(model.logits))
+    highest = [conformal.highest(gate.log_odds(windows), segment) for windows in model.logits]
+    ways: list[tuple] = [
+        ("sent_sensitive", "sensitive", mean),
+        *((SCREENING[rule], rule, highest) for rule in SCREENING),
+    ]
+    return {
+        name: model.rules.sends(rule, figure).astype(int)
+        for name, rule, figure in ways
+        if model.rules.has(rule)
+    }
+
+
+def vlm_columns(p: Predictions, model: Tested | None) -> dict[str, ndarray]:
+    columns = {"bytes_sent": np.array([answer.bytes_sent for answer in p.answers])}
+    own = np.array([answer.probabilities[0] for answer in p.answers])  # (N, C)
+    if model:  # like the paper's proxy scores, but the gate's score is shared as the VLM says
+        score = model.rules.score(gate.log_odds(gate.mean_logits(model.logits)))
+        own[~own.any(1), :-1] = 1 / (len(p.classes) - 1)
+        own *= score[:, None]
+        own[:, -1] += 1 - score
+    else:
+        columns["if_sent"] = metrics.most_likely(
+            np.array([one.probabilities[1] for one in p.answers])
+        )
+    return columns | {f"prob_{name}": own[:, c] for c, name in enumerate(p.classes.names)}
+
+
+def windows_table(test: TestSet, model: Tested, is_gate: bool) -> str:
+    """A gate's score for each window, or a multiclass model's softmax."""
+    header = ["score"] if is_gate else [f"score_{name}" for name in test.recipe.classes.names]
     rows: list[list] = [["video", "start", "end", *header]]
-    for video, windows in zip(videos, model.windows, strict=True):
-        for window in windows:
-            start, end = video.seconds(window.frames.start), video.seconds(window.frames.stop)
-            if classes:
-                scores = np.exp(window.logits - np.logaddexp.reduce(window.logits))
-            else:
-                scores = model.rules.score([window.log_odds])
-            rows.append([video.name, round(start, 3), round(end, 3), *scores.round(6)])
-    return as_csv(rows)
+    for video, logits in zip(test.videos, model.logits, strict=True):
+        softmax = np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))  # (W, C)
+        scores = model.rules.score(gate.log_odds(logits))[:, None] if is_gate else softmax
+        for window, own in zip(
+            clips.all_windows(len(video.frames()), test.recipe), scores.round(6), strict=True
+        ):
+            rows.append(
+                [
+                    video.name,
+                    *(round(video.seconds(n), 3) for n in (window.start, window.stop)),
+                    *own,
+                ]
+            )
+    return tables.as_csv(rows)
 
 
 def read_columns(file: Path) -> dict[str, list[str]]:
@@ -75,7 +127,7 @@ def read_columns(file: Path) -> dict[str, list[str]]:
     return {name: [row[i] for row in rows] for i, name in enumerate(header)}
 
 
-def read(file: Path) -> Predictions:
+def read(file: Path) -> Table:
     columns = read_columns(file)
     names = [name.removeprefix("score_") for name in columns if name.startswith("score_")]
     spelling = {
@@ -115,17 +167,17 @@ def read(file: Path) -> Predictions:
     def by_class(prefix: str) -> ndarray:
         return np.column_stack([numbers(prefix + name.lower()) for name in names])
 
-    return Predictions(
+    has_vlm = all(f"prob_{name.lower()}" in columns for name in names)
+    return Table(
         videos=columns["video"],
         classes=Classes(names),
         label=indices("label", names),
         predicted=indices("predicted", ["", *names]) - 1,  # an empty cell is NO_LABEL
         sent=yes("sent"),
         scores=by_class("score_"),
-        sent_by={rule: yes(f"sent_{rule}") for rule in RULES if f"sent_{rule}" in columns},
-        bytes_sent=numbers("bytes_sent") if "bytes_sent" in columns else None,
-        probabilities=by_class("prob_")
-        if all(f"prob_{name.lower()}" in columns for name in names)
-        else None,
-        if_sent=numbers("if_sent") if "if_sent" in columns else None,
+        probabilities=by_class("prob_") if has_vlm else None,
+        more={
+            name: yes(name) for name in ("sent_sensitive", *SCREENING.values()) if name in columns
+        }
+        | {name: numbers(name) for name in ("bytes_sent", "if_sent") if name in columns},
     )

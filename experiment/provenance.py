@@ -35,9 +35,12 @@ def training_code(network: Network) -> dict[str, str]:
         tree = ast.parse(file.read_bytes())
         hashes[file.name] = fingerprint(ast.unparse(without_docstrings(tree)))
         for name in imported_names(tree):
-            neighbour = ROOT / f"{name}.py"
-            if neighbour.exists() and neighbour not in files and name not in NOT_TRAINING:
-                files.append(neighbour)
+            for neighbour in (
+                ROOT / f"{name}.py",
+                ROOT / f"beyond/{name.removeprefix('beyond.')}.py",
+            ):
+                if neighbour.exists() and neighbour not in files and name not in NOT_TRAINING:
+                    files.append(neighbour)
     return dict(sorted(hashes.items()))
 
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ..config import ANOMALY, SMALL_VLM, Refusal, flag, public_name
+from ..config import ANOMALY, SMALL_VLM, Refusal
 from ..runtime import storage
+from ..runtime.settings import flag
 from ..runtime.tables import markdown as text
 from ..runtime.terminal import printable
-from ..systems import Predictions
 from . import folder, paper, predictions, results
 from .folder import Job, Run
 from .markdown import TITLES, number, table
+from .predictions import Table
 
 
 def introduction(run: Run) -> str:
@@ -42,7 +43,7 @@ def introduction(run: Run) -> str:
     lines = [
         f"Data: {text(run.data) if run.data else synthetic}",
         f"CNN: {text(run.cnn)}",
-        f"VLM: {text(public_name(run.vlm))}{caution}",
+        f"VLM: {text(folder.public_name(run.vlm))}{caution}",
         f"Commit: {run.commit}",
         f"Settings: {text(' '.join(flags))}",
         *[f"Machine: {text(machine)}"] * bool(machine),
@@ -61,7 +62,7 @@ def unlabelled(systems: dict[str, dict]) -> str:
     return f"The VLM gave no label for some videos: {', '.join(counts)}. {remedy}" if counts else ""
 
 
-def videos_table(run: Run | None, widest: Predictions) -> str:
+def videos_table(run: Run | None, widest: Table) -> str:
     classes = list(run.settings["folders"]) if run else widest.classes.names
     counts = {}
     if run and run.sites:
@@ -138,7 +139,7 @@ def differences_table(differences: dict[str, dict]) -> str:
     return table("Paired differences", ["systems", *names], rows, note) if rows else ""
 
 
-def draws_table(tables: dict[Job, Predictions], run: Run | None) -> str:
+def draws_table(tables: dict[Job, Table], run: Run | None) -> str:
     """One row a draw: its sites, each system's main figure, and what screening would do."""
     draws = sorted({job.draw for job in tables})
     repeated = [job.system for job in tables if job.draw == draws[-1]] if len(draws) > 1 else []
@@ -158,10 +159,10 @@ def draws_table(tables: dict[Job, Predictions], run: Run | None) -> str:
     )
 
 
-def mistakes(gate: Predictions | None) -> list[str]:
-    if not gate or "conformal" not in gate.sent_by:
+def mistakes(gate: Table | None) -> list[str]:
+    if not gate or "sent_conformal" not in gate.more:
         return ["–", "–"]
-    sent, anomalous = gate.sent_by["conformal"], gate.label == ANOMALY
+    sent, anomalous = gate.more["sent_conformal"], gate.label == ANOMALY
     return [f"{wrong.sum()} of {len(wrong)}" for wrong in (~sent[anomalous], sent[~anomalous])]
 
 
@@ -206,7 +207,7 @@ def without_nan(value: Any) -> Any:
     return None if math.isnan(value) else value
 
 
-def pictures(first: dict[str, Predictions], run: Run | None, out: Path) -> str:
+def pictures(first: dict[str, Table], run: Run | None, out: Path) -> str:
     if not importlib.util.find_spec("matplotlib"):
         return "Figures need the plots extra: `pip install '.[plots]'`, then `--role report`."
     from . import figures

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
-from ..config import Refusal, read_text
+from ..config import Refusal
 from ..partition import Labelled
-from ..runtime import tables
+from ..runtime import storage, tables
 from ..runtime.terminal import printable
 from .listing import VIDEOS, Source
 
@@ -70,13 +70,13 @@ class Index:
         """One video a line. It is a table only if a heading comes before any video."""
         lines = [
             line
-            for line in read_text(path).splitlines()
+            for line in storage.read_text(path).splitlines()
             if line.strip(" \t,;") or line in self.exact
         ]
         above = "\n".join(takewhile(lambda line: not self.find(line), lines))
         for heading in HEADINGS:
             if tables.read_rows(above, {heading}, path):
-                header, *rows = tables.read_rows(read_text(path), {heading}, path)
+                header, *rows = tables.read_rows(storage.read_text(path), {heading}, path)
                 column = [cell.lower() for cell in header].index(heading)
                 return {
                     row[column]: self.find(row[column]) for row in rows if any(row[column:][:1])

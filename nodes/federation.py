@@ -1,94 +1,132 @@
-"""A federated training from start to end: the rounds, a checkpoint after each, and validation."""
+"""The server's side of a training: the rounds, a checkpoint after each, and then validation."""
 
 import math
 import time
+import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 from torch import nn
 
 from .. import fedavg, refit
 from ..config import Refusal
-from ..fedavg import Update
 from ..model import Weights
-from ..routing import Validated
-from ..runtime.models import Checkpoint, Declaration, RoundRecord
+from ..proto import fedgate_pb2 as pb
+from ..proto import wire
+from ..runtime.models import Checkpoint, RoundRecord, total_counts
+from ..runtime.terminal import say
+from . import checks
+from .hub import Hub, Read
+from .site import Site
 
 
-class Sites(Protocol):
-    model: nn.Module
+class LocalSites:
+    """In place of the Hub: sites in this process, which answer one after the other."""
 
-    @property
-    def declared(self) -> dict[int, Declaration]: ...
-    def updates(self, round_: int, weights: Weights) -> list[Update]: ...
-    def validation(self, weights: Weights) -> dict[int, list[Validated]]: ...
-    def sums(self, weights: Weights) -> list[refit.Sums]: ...
+    def __init__(self, sites: list[Site]) -> None:
+        self.sites, self.declared = sites, {n: site.declaration for n, site in enumerate(sites)}
+
+    def ask(self, task: pb.Task, read: Read) -> dict[int, Any]:
+        return {n: read(n, site.answer(task)) for n, site in enumerate(self.sites)}
 
 
-class Progress:
-    """Counts a training's rounds, prints them, and saves a checkpoint after each."""
+@dataclass
+class Federation:
+    checkpoint: Checkpoint  # the latest
+    file: Path  # where it is kept
+    sites: Hub | LocalSites
+    model: nn.Module  # says which of the weights are parameters
 
-    def __init__(self, checkpoint: Checkpoint, file: Path) -> None:
-        self.checkpoint, self.file = checkpoint, file
-        self.started, self.first = time.monotonic(), len(checkpoint.history)
-        self.writer = ThreadPoolExecutor(1)  # so that the next round need not wait for the disk
-        self.saving = self.writer.submit(checkpoint.write, file)
+    def train(self) -> None:
+        """Go on from the checkpoint, to the end."""
+        self.checkpoint = start = replace(self.checkpoint, sites=dict(self.sites.declared))
+        if start.rounds_left:
+            self.record(fedavg.federate(start.weights, start.rounds_left, self.updates))
+        self.finish()
 
-    def add(self, record: RoundRecord, **changes: object) -> None:
-        if not math.isfinite(record.loss):
-            raise Refusal("training diverged to a loss of NaN: lower --lr")
-        history = [*self.checkpoint.history, record]
-        self.checkpoint = replace(self.checkpoint, history=history, **changes)  # type: ignore[arg-type]
-        self.saving.result()
-        self.saving = self.writer.submit(self.checkpoint.write, self.file)
-        pace = (time.monotonic() - self.started) / (len(history) - self.first)
-        left = timedelta(seconds=round(pace * len(self.checkpoint.rounds_left)))
-        print(
-            f"round {len(history)}/{self.checkpoint.recipe.rounds}: loss {record.loss:.3f}, {left} left"
+    def updates(self, round_: int, weights: Weights) -> list[fedavg.Update]:
+        recipe = self.checkpoint.recipe
+        parameters = {name: weights[name] for name, _ in self.model.named_parameters()}
+
+        def read(site: int, reply: pb.Reply) -> fedavg.Update:
+            trained, examples = checks.tensors(reply, weights), self.examples(site)
+            steps = recipe.epochs * math.ceil(examples / recipe.batch)
+            checks.within_reach(trained, parameters, steps, recipe.lr)
+            return fedavg.Update(site, trained, examples, reply.loss)
+
+        task = pb.Task(job=pb.Task.TRAIN, round=round_, title=f"round {round_ + 1}/{recipe.rounds}")
+        return list(self.ask(task, weights, read).values())
+
+    def ask(self, task: pb.Task, weights: Weights, read: Read) -> dict[int, Any]:
+        """Hand the task and the global weights to the sites, and return what `read` makes of each reply."""
+        task.weights = packed = wire.pack(weights)
+        task.counts[:] = total_counts(self.sites.declared)
+        # A sample of the bytes tells weights apart. After a restart it is the same, so no work is lost.
+        task.id = f"{task.title} {zlib.crc32(packed[::97])}"
+
+        def checked(site: int, reply: pb.Reply) -> Any:
+            try:
+                return read(site, reply)
+            except Refusal as problem:
+                raise Refusal(f"{task.title}: the answer of site-{site} has {problem}") from None
+
+        return self.sites.ask(task, checked)
+
+    def examples(self, site: int) -> int:
+        return sum(self.sites.declared[site].counts)
+
+    def record(self, rounds: Iterator[fedavg.Round]) -> None:
+        """Print each round and save it, of a centralized training too."""
+        started = time.monotonic()
+        with ThreadPoolExecutor(1) as writer:  # so that the next round need not wait for the disk
+            saving = writer.submit(self.checkpoint.write, self.file)
+            for count, result in enumerate(rounds, 1):
+                if not math.isfinite(result.loss):
+                    raise Refusal("training diverged to a loss of NaN: lower --lr")
+                self.checkpoint = now = replace(
+                    self.checkpoint,
+                    weights=result.weights,
+                    state=result.state,
+                    history=[*self.checkpoint.history, RoundRecord(result.loss, result.sites)],
+                    sites=dict(self.sites.declared),
+                )
+                saving.result()
+                saving = writer.submit(now.write, self.file)
+                left = round((time.monotonic() - started) / count * len(now.rounds_left))
+                title = f"round {len(now.history)}/{now.recipe.rounds}"
+                say(f"{title}: loss {result.loss:.3f}, {timedelta(seconds=left)} left")
+            saving.result()
+
+    def finish(self) -> None:
+        """What follows the last round, of a centralized training too."""
+        self.checkpoint = last = replace(self.checkpoint, validation=[], validated_by=[], state={})
+        if last.refits:  # an addition
+            layer = refit.last_layer(self.model)
+            like = refit.no_sums(last.weights[f"{layer}.weight"])._asdict()
+            task = pb.Task(job=pb.Task.SUM, title="refit")
+            sums = self.ask(
+                task, last.weights, lambda _, reply: refit.Sums(**checks.tensors(reply, like))
+            )
+            self.checkpoint = replace(last, refitted=refit.fit(list(sums.values()), layer))
+        if last.recipe.task == "binary":
+            self.validate()
+        self.checkpoint.write(self.file)
+
+    def validate(self) -> None:
+        """Add the videos of the sites that answer. Each counts once, however many sites hold it."""
+        last, task = self.checkpoint, pb.Task(job=pb.Task.VALIDATE, title="validation")
+        by_site = self.ask(
+            task, last.weights, lambda n, reply: checks.validation(n, reply, self.examples(n))
         )
-
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.writer.shutdown()
-        self.saving.result()
-
-
-def train(checkpoint: Checkpoint, sites: Sites, file: Path) -> Checkpoint:
-    """Go on from the checkpoint, to the end."""
-    with Progress(replace(checkpoint, sites=dict(sites.declared)), file) as progress:
-        for result in fedavg.federate(checkpoint.weights, checkpoint.rounds_left, sites.updates):
-            record = RoundRecord(result.loss, result.sites)
-            progress.add(record, weights=result.weights, sites=dict(sites.declared))
-    return finish(progress.checkpoint, sites, file)
-
-
-def finish(checkpoint: Checkpoint, sites: Sites, file: Path) -> Checkpoint:
-    """What follows the last round, of a centralized training too."""
-    if checkpoint.policy and checkpoint.refits(checkpoint.policy):
-        layer = refit.fit(sites.sums(checkpoint.weights), refit.last_layer(sites.model))
-        checkpoint = replace(checkpoint, refitted=layer)
-    by_site = sites.validation(checkpoint.weights) if checkpoint.recipe.task == "binary" else {}
-    checkpoint = with_validation(
-        replace(checkpoint, validation=[], validated_by=[], optimizer={}), by_site
-    )
-    checkpoint.write(file)
-    return checkpoint
-
-
-def with_validation(checkpoint: Checkpoint, by_site: dict[int, list[Validated]]) -> Checkpoint:
-    """Add these sites' videos. Each video counts once, however many sites hold it."""
-    validation = list(checkpoint.validation or [])
-    counted = {video.digest for video in validation}
-    for site, videos in by_site.items():
-        for video in videos:
+        validation = list(last.validation or [])
+        counted = {video.digest for video in validation}
+        for video in (video for videos in by_site.values() for video in videos):
             if video.digest not in counted:
-                validation.append(video._replace(site=site))
+                validation.append(video)
                 counted.add(video.digest)
-    return replace(
-        checkpoint, validation=validation, validated_by=sorted({*checkpoint.validated_by, *by_site})
-    )
+        validated_by = sorted({*last.validated_by, *by_site})
+        self.checkpoint = replace(last, validation=validation, validated_by=validated_by)

@@ -2,7 +2,6 @@
 
 import json
 import threading
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..runtime.models import gate_id
 from ..runtime.terminal import say
 from ..runtime.vlm_backend import Backend, check_stills
 from ..runtime.vlm_failure import Failure, Kind
-from .remote import RemoteSites
+from .hub import Hub
 
 STATUS = {
     Kind.TRY_AGAIN: StatusCode.ABORTED,
@@ -27,37 +26,42 @@ STATUS = {
 
 
 class Service(rpc.FedGateServicer):
-    def __init__(self, sites: RemoteSites, policy: Policy, backend: Backend | None) -> None:
-        self.sites, self.policy, self.backend = sites, policy, backend
-        self.recipe = json.dumps(asdict(sites.recipe))
-        self.gate: bytes | None = None  # once training is over
+    def __init__(self, hub: Hub, policy: Policy, backend: Backend | None) -> None:
+        self.hub, self.policy, self.backend = hub, policy, backend
+        self.recipe = json.dumps(asdict(hub.recipe))
+        self.gate = b""  # the model's file, once training is over
         self.last_failure = ""
         self.queue = threading.Semaphore(wire.MAX_QUEUED)
         self.vlm_lock = threading.Lock()  # the VLM takes one request at a time
+        if backend:
+            say(f"the VLM is {backend.model}")
+            self.vlm_problem(fatal=Kind.THIS_SETUP)  # a model server may still come later
 
     def identify(self, context: Any) -> int:
         header, ours = wire.VERSION
         theirs = dict(context.invocation_metadata()).get(header)
         if theirs != ours:
-            problem = f"it speaks protocol version {ours} and this site {theirs}"
             context.abort(
-                StatusCode.FAILED_PRECONDITION, f"{problem}: install the same FedGate on both"
+                StatusCode.FAILED_PRECONDITION,
+                f"it speaks protocol version {ours} and this site {theirs}: upgrade the older FedGate",
             )
         name = context.auth_context()["x509_common_name"][0].decode()
-        names = [f"site-{n}" for n in range(self.sites.recipe.clients)]
+        names = [f"site-{n}" for n in range(self.hub.recipe.clients)]
         if name not in names:
             context.abort(
                 StatusCode.PERMISSION_DENIED, f"{name} is no site of this run: use another key"
             )
         return names.index(name)
 
-    def vlm_problem(self) -> str:
+    def vlm_problem(self, fatal: Kind | None = None) -> str:
         """Empty if the VLM can take frames now."""
         if not self.backend:
             return "the server runs without a VLM (--vlm none)"
         try:
             self.backend.check()
         except Failure as failure:
+            if failure.kind is fatal:
+                raise
             self.tell_operator(failure)
             return failure.cause
         return ""
@@ -72,32 +76,28 @@ class Service(rpc.FedGateServicer):
         problem = self.vlm_problem() if self.gate else "training is not over"
         return pb.Description(recipe=self.recipe, site=site, vlm_problem=problem)
 
-    def Train(self, replies: Iterator[pb.Reply], context: Any) -> Iterator[pb.Task]:
+    def Next(self, reply: pb.Reply, context: Any) -> pb.Task:
         site = self.identify(context)
-        join = next(replies, pb.Reply()).join
         try:
-            if join.recipe != self.recipe:
-                raise Refusal(
-                    "the server's settings have changed since this site started: start it again"
-                )
-            yield from self.sites.serve(site, join, replies, context)
+            if reply.join.recipe != self.recipe:
+                raise Refusal("the server's settings have changed since this site started")
+            return self.hub.next_task(site, reply)
         except Refusal as refusal:
             say(f"refused site-{site}: {refusal}")
-            context.abort(StatusCode.INVALID_ARGUMENT, f"site-{site}: {refusal}")
+            return context.abort(StatusCode.INVALID_ARGUMENT, f"site-{site}: {refusal}")
 
     def GetGate(self, request: pb.GateRequest, context: Any) -> pb.Gate:
         self.identify(context)
-        if self.sites.recipe.task != "binary":
+        if self.hub.recipe.task != "binary":
             context.abort(
                 StatusCode.FAILED_PRECONDITION, "it has no gate: start it with --task binary"
             )
         if not self.gate:
             context.abort(StatusCode.UNAVAILABLE, "the gate is still being trained")
-        gate = self.gate or b""
-        return pb.Gate() if request.known == gate_id(gate) else pb.Gate(model=gate)
+        return pb.Gate() if request.known == gate_id(self.gate) else pb.Gate(model=self.gate)
 
     def Pulse(self, request: pb.Sign, context: Any) -> pb.Empty:
-        self.sites.hear(self.identify(context), request.process)
+        self.hub.hear(self.identify(context), request.process)
         return pb.Empty()
 
     def Classify(self, request: pb.Frames, context: Any) -> pb.Verdict:
@@ -112,7 +112,7 @@ class Service(rpc.FedGateServicer):
         try:
             check_stills(stills)
             with self.vlm_lock:
-                probabilities = vlm.second_stage(self.backend.ask, stills, self.policy)
+                probabilities = self.backend.second_stage(stills)
         except Failure as failure:
             self.tell_operator(failure)
             return context.abort(STATUS[failure.kind], failure.cause)

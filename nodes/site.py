@@ -1,69 +1,60 @@
-"""All that a site does with its videos, whether it is asked over gRPC or from this process."""
-
-from torch import nn
+"""A site's side of a round: its three jobs, whether it is asked over gRPC or from this process."""
 
 from .. import fedavg, gate, partition, refit, train
+from ..beyond import conformal
+from ..beyond.precision import Hardware
 from ..config import Recipe
-from ..fedavg import Update
-from ..model import Weights
+from ..model import BACKBONE, Network, new_model
 from ..partition import Video
-from ..precision import Hardware
-from ..routing import Validated, validate
-from ..runtime.models import Declaration
-from ..runtime.storage import fingerprint
+from ..proto import fedgate_pb2 as pb
+from ..proto import wire
+from ..runtime import models, storage
 
 
-def content_hash(videos: list[Video]) -> str:
-    """Follows names, classes and pixels, wherever the files lie."""
-    return fingerprint([(video.name, video.label, video.digest) for video in videos])
+def declare(videos: list[Video], recipe: Recipe) -> models.Declaration:
+    """All that a site tells of its videos. Their hash is the same wherever the files lie."""
+    training, validation = partition.set_aside(videos, recipe.validation, recipe.seed)
+    return models.Declaration(
+        counts=train.count_targets(training, recipe),
+        data=storage.fingerprint([(video.name, video.label, video.digest) for video in videos]),
+        anomalies=[one.digest[:16] for one in validation if one.label != recipe.classes.normal],
+    )
 
 
 class Site:
     def __init__(
-        self, number: int, videos: list[Video], model: nn.Module, recipe: Recipe, hardware: Hardware
+        self,
+        number: int,
+        videos: list[Video],
+        recipe: Recipe,
+        hardware: Hardware,
+        network: Network = BACKBONE,
     ) -> None:
-        self.model, self.recipe, self.hardware = model, recipe, hardware
-        self.training, self.validation = partition.set_aside(videos, recipe.validation, recipe.seed)
-        self.trainer = train.Trainer(model, self.training, recipe, hardware, number)
-        anomalies = [
-            video.digest[:16] for video in self.validation if video.label != recipe.classes.normal
-        ]
-        counts = train.count_targets(self.training, recipe)
-        self.declaration = Declaration(counts, content_hash(videos), anomalies)
+        self.recipe, self.hardware, self.declaration = recipe, hardware, declare(videos, recipe)
+        training, self.validation = partition.set_aside(videos, recipe.validation, recipe.seed)
+        self.model = new_model(recipe, hardware, network)
+        self.trainer = train.Trainer(self.model, training, recipe, hardware, number)
 
-    def update(self, round_: int, weights: Weights, all_counts: list[int]) -> Update:
-        return fedavg.local_update(self.trainer, round_, weights, all_counts)
-
-    def sums(self, weights: Weights, all_counts: list[int]) -> refit.Sums:
+    def answer(self, task: pb.Task) -> pb.Reply:
+        weights, all_counts = wire.unpack(task.weights), list(task.counts)
+        models.require_fit(weights, self.model)
+        if task.job == pb.Task.TRAIN:
+            update = fedavg.local_update(self.trainer, task.round, weights, all_counts)
+            return pb.Reply(task=task.id, tensors=wire.pack(update.weights), loss=update.loss)
         self.model.load_state_dict(weights)
-        return refit.local_sums(self.trainer, all_counts)
+        if task.job == pb.Task.SUM:
+            sums = refit.local_sums(self.trainer, all_counts)
+            return pb.Reply(task=task.id, tensors=wire.pack(sums._asdict()))
+        return pb.Reply(task=task.id, validation=self.validate())
 
-    def validate(self, weights: Weights) -> list[Validated]:
-        self.model.load_state_dict(weights)
+    def validate(self) -> list[pb.Validated]:
         scored = gate.score_videos(self.model, self.validation, self.recipe, self.hardware)
-        pairs = zip(self.validation, scored, strict=True)
-        return [validate(video, windows, self.recipe) for video, windows in pairs]
-
-
-def total_counts(sites: dict[int, Declaration]) -> list[int]:
-    by_class = zip(*(declaration.counts for declaration in sites.values()), strict=True)
-    return [sum(counts) for counts in by_class]
-
-
-class LocalSites:
-    """Sites in this process, asked one after the other. `RemoteSites` is its twin over gRPC."""
-
-    def __init__(self, sites: list[Site]) -> None:
-        self.sites, self.model = sites, sites[0].model
-        self.declared = {n: site.declaration for n, site in enumerate(sites)}
-
-    def updates(self, round_: int, weights: Weights) -> list[Update]:
-        all_counts = total_counts(self.declared)
-        return [site.update(round_, weights, all_counts) for site in self.sites]
-
-    def sums(self, weights: Weights) -> list[refit.Sums]:
-        all_counts = total_counts(self.declared)
-        return [site.sums(weights, all_counts) for site in self.sites]
-
-    def validation(self, weights: Weights) -> dict[int, list[Validated]]:
-        return {n: site.validate(weights) for n, site in enumerate(self.sites)}
+        return [
+            pb.Validated(
+                anomalous=video.label != self.recipe.classes.normal,
+                mean=float(gate.log_odds(windows.mean(0))),
+                highest=conformal.highest(gate.log_odds(windows), self.recipe.segment),
+                digest=video.digest[:16],
+            )
+            for video, windows in zip(self.validation, scored, strict=True)
+        ]

@@ -10,12 +10,6 @@ class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Sign(_message.Message):
-    __slots__ = ("process",)
-    PROCESS_FIELD_NUMBER: _ClassVar[int]
-    process: str
-    def __init__(self, process: _Optional[str] = ...) -> None: ...
-
 class Description(_message.Message):
     __slots__ = ("recipe", "site", "vlm_problem")
     RECIPE_FIELD_NUMBER: _ClassVar[int]
@@ -27,42 +21,46 @@ class Description(_message.Message):
     def __init__(self, recipe: _Optional[str] = ..., site: _Optional[int] = ..., vlm_problem: _Optional[str] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("job", "round", "weights", "counts", "waiting")
+    __slots__ = ("job", "round", "weights", "counts", "title", "id")
     class Job(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         WAIT: _ClassVar[Task.Job]
         TRAIN: _ClassVar[Task.Job]
         VALIDATE: _ClassVar[Task.Job]
-        DONE: _ClassVar[Task.Job]
         SUM: _ClassVar[Task.Job]
+        DONE: _ClassVar[Task.Job]
     WAIT: Task.Job
     TRAIN: Task.Job
     VALIDATE: Task.Job
-    DONE: Task.Job
     SUM: Task.Job
+    DONE: Task.Job
     JOB_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
-    WAITING_FIELD_NUMBER: _ClassVar[int]
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     job: Task.Job
     round: int
     weights: bytes
     counts: _containers.RepeatedScalarFieldContainer[int]
-    waiting: str
-    def __init__(self, job: _Optional[_Union[Task.Job, str]] = ..., round: _Optional[int] = ..., weights: _Optional[bytes] = ..., counts: _Optional[_Iterable[int]] = ..., waiting: _Optional[str] = ...) -> None: ...
+    title: str
+    id: str
+    def __init__(self, job: _Optional[_Union[Task.Job, str]] = ..., round: _Optional[int] = ..., weights: _Optional[bytes] = ..., counts: _Optional[_Iterable[int]] = ..., title: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("join", "update", "validation", "sums")
+    __slots__ = ("join", "task", "tensors", "loss", "validation")
     JOIN_FIELD_NUMBER: _ClassVar[int]
-    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
     VALIDATION_FIELD_NUMBER: _ClassVar[int]
-    SUMS_FIELD_NUMBER: _ClassVar[int]
     join: Join
-    update: Update
-    validation: Validation
-    sums: bytes
-    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., validation: _Optional[_Union[Validation, _Mapping]] = ..., sums: _Optional[bytes] = ...) -> None: ...
+    task: str
+    tensors: bytes
+    loss: float
+    validation: _containers.RepeatedCompositeFieldContainer[Validated]
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., task: _Optional[str] = ..., tensors: _Optional[bytes] = ..., loss: _Optional[float] = ..., validation: _Optional[_Iterable[_Union[Validated, _Mapping]]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("process", "recipe", "data", "counts", "anomalies")
@@ -78,34 +76,23 @@ class Join(_message.Message):
     anomalies: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, process: _Optional[str] = ..., recipe: _Optional[str] = ..., data: _Optional[str] = ..., counts: _Optional[_Iterable[int]] = ..., anomalies: _Optional[_Iterable[str]] = ...) -> None: ...
 
-class Update(_message.Message):
-    __slots__ = ("round", "weights", "examples", "loss")
-    ROUND_FIELD_NUMBER: _ClassVar[int]
-    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
-    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
-    LOSS_FIELD_NUMBER: _ClassVar[int]
-    round: int
-    weights: bytes
-    examples: int
-    loss: float
-    def __init__(self, round: _Optional[int] = ..., weights: _Optional[bytes] = ..., examples: _Optional[int] = ..., loss: _Optional[float] = ...) -> None: ...
+class Validated(_message.Message):
+    __slots__ = ("anomalous", "mean", "highest", "digest")
+    ANOMALOUS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    HIGHEST_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    anomalous: bool
+    mean: float
+    highest: float
+    digest: str
+    def __init__(self, anomalous: bool = ..., mean: _Optional[float] = ..., highest: _Optional[float] = ..., digest: _Optional[str] = ...) -> None: ...
 
-class Validation(_message.Message):
-    __slots__ = ("videos",)
-    class Video(_message.Message):
-        __slots__ = ("anomalous", "mean", "highest", "digest")
-        ANOMALOUS_FIELD_NUMBER: _ClassVar[int]
-        MEAN_FIELD_NUMBER: _ClassVar[int]
-        HIGHEST_FIELD_NUMBER: _ClassVar[int]
-        DIGEST_FIELD_NUMBER: _ClassVar[int]
-        anomalous: bool
-        mean: float
-        highest: float
-        digest: str
-        def __init__(self, anomalous: bool = ..., mean: _Optional[float] = ..., highest: _Optional[float] = ..., digest: _Optional[str] = ...) -> None: ...
-    VIDEOS_FIELD_NUMBER: _ClassVar[int]
-    videos: _containers.RepeatedCompositeFieldContainer[Validation.Video]
-    def __init__(self, videos: _Optional[_Iterable[_Union[Validation.Video, _Mapping]]] = ...) -> None: ...
+class Sign(_message.Message):
+    __slots__ = ("process",)
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    process: str
+    def __init__(self, process: _Optional[str] = ...) -> None: ...
 
 class GateRequest(_message.Message):
     __slots__ = ("known",)

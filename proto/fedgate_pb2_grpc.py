@@ -39,10 +39,15 @@ class FedGateStub(object):
                 request_serializer=fedgate_dot_proto_dot_fedgate__pb2.Empty.SerializeToString,
                 response_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Description.FromString,
                 _registered_method=True)
-        self.Train = channel.stream_stream(
-                '/fedgate.FedGate/Train',
+        self.Next = channel.unary_unary(
+                '/fedgate.FedGate/Next',
                 request_serializer=fedgate_dot_proto_dot_fedgate__pb2.Reply.SerializeToString,
                 response_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Task.FromString,
+                _registered_method=True)
+        self.Pulse = channel.unary_unary(
+                '/fedgate.FedGate/Pulse',
+                request_serializer=fedgate_dot_proto_dot_fedgate__pb2.Sign.SerializeToString,
+                response_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Empty.FromString,
                 _registered_method=True)
         self.GetGate = channel.unary_unary(
                 '/fedgate.FedGate/GetGate',
@@ -53,11 +58,6 @@ class FedGateStub(object):
                 '/fedgate.FedGate/Classify',
                 request_serializer=fedgate_dot_proto_dot_fedgate__pb2.Frames.SerializeToString,
                 response_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Verdict.FromString,
-                _registered_method=True)
-        self.Pulse = channel.unary_unary(
-                '/fedgate.FedGate/Pulse',
-                request_serializer=fedgate_dot_proto_dot_fedgate__pb2.Sign.SerializeToString,
-                response_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Empty.FromString,
                 _registered_method=True)
 
 
@@ -70,28 +70,29 @@ class FedGateServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Train(self, request_iterator, context):
-        """A site sends Join, then answers each Task that has a job for it.
+    def Next(self, request, context):
+        """A site hands in its answer, if it has one, and gets its next task.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pulse(self, request, context):
+        """Every two seconds, on a second connection: both ends see that the other lives.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetGate(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Screening.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Classify(self, request, context):
         """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Pulse(self, request, context):
-        """Every two seconds while another call lasts, on a second connection: both ends see that the other lives.
-        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -104,10 +105,15 @@ def add_FedGateServicer_to_server(servicer, server):
                     request_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Empty.FromString,
                     response_serializer=fedgate_dot_proto_dot_fedgate__pb2.Description.SerializeToString,
             ),
-            'Train': grpc.stream_stream_rpc_method_handler(
-                    servicer.Train,
+            'Next': grpc.unary_unary_rpc_method_handler(
+                    servicer.Next,
                     request_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Reply.FromString,
                     response_serializer=fedgate_dot_proto_dot_fedgate__pb2.Task.SerializeToString,
+            ),
+            'Pulse': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pulse,
+                    request_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Sign.FromString,
+                    response_serializer=fedgate_dot_proto_dot_fedgate__pb2.Empty.SerializeToString,
             ),
             'GetGate': grpc.unary_unary_rpc_method_handler(
                     servicer.GetGate,
@@ -118,11 +124,6 @@ def add_FedGateServicer_to_server(servicer, server):
                     servicer.Classify,
                     request_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Frames.FromString,
                     response_serializer=fedgate_dot_proto_dot_fedgate__pb2.Verdict.SerializeToString,
-            ),
-            'Pulse': grpc.unary_unary_rpc_method_handler(
-                    servicer.Pulse,
-                    request_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Sign.FromString,
-                    response_serializer=fedgate_dot_proto_dot_fedgate__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -163,7 +164,7 @@ class FedGate(object):
             _registered_method=True)
 
     @staticmethod
-    def Train(request_iterator,
+    def Next(request,
             target,
             options=(),
             channel_credentials=None,
@@ -173,12 +174,39 @@ class FedGate(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
+        return grpc.experimental.unary_unary(
+            request,
             target,
-            '/fedgate.FedGate/Train',
+            '/fedgate.FedGate/Next',
             fedgate_dot_proto_dot_fedgate__pb2.Reply.SerializeToString,
             fedgate_dot_proto_dot_fedgate__pb2.Task.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pulse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedgate.FedGate/Pulse',
+            fedgate_dot_proto_dot_fedgate__pb2.Sign.SerializeToString,
+            fedgate_dot_proto_dot_fedgate__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,
@@ -233,33 +261,6 @@ class FedGate(object):
             '/fedgate.FedGate/Classify',
             fedgate_dot_proto_dot_fedgate__pb2.Frames.SerializeToString,
             fedgate_dot_proto_dot_fedgate__pb2.Verdict.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Pulse(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/fedgate.FedGate/Pulse',
-            fedgate_dot_proto_dot_fedgate__pb2.Sign.SerializeToString,
-            fedgate_dot_proto_dot_fedgate__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,25 +4,26 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
 import safetensors.torch
 
-from ..config import Options, Refusal
+from ..config import Refusal
 from ..model import Weights
 from ..runtime.command import CALL_THREADS
+from ..runtime.settings import Options
 from ..runtime.terminal import say
 from . import fedgate_pb2 as pb
 from . import keys
 from .fedgate_pb2_grpc import FedGateStub
 
 T = TypeVar("T")
-VERSION = ("fedgate-protocol", "2")  # the header of every call
+VERSION = ("fedgate-protocol", "3")  # the header of every call
 MAX_MESSAGE = 32 * 2**20  # that the server takes, beside the size of the model
 MAX_MODEL = 2**30
 MAX_VIDEOS = 1_000_000  # that a site may declare
@@ -93,8 +94,9 @@ def listen(
     try:
         return server, server.add_secure_port(check_address(address, "--listen"), credentials)
     except RuntimeError:
-        cause = "the port is in use, or the address is not this machine's"
-        raise Refusal(f"cannot listen on {address}: {cause}") from None
+        raise Refusal(
+            f"cannot listen on {address}: the port is in use, or the address is not this machine's"
+        ) from None
 
 
 class Link:
@@ -105,7 +107,9 @@ class Link:
         self.process = secrets.token_hex(8)
         self.said = ""
         self.channels: list[grpc.Channel] = []
+        self.closed = threading.Event()
         self.connect(keys.of_site(options.key))
+        threading.Thread(target=self.pulse, daemon=True).start()
 
     def connect(self, key_parts: list[bytes]) -> None:
         """Anew. Calls on the earlier connections end as CANCELLED."""
@@ -121,15 +125,12 @@ class Link:
             channel.close()
 
     def close(self) -> None:
+        self.closed.set()
         for channel in self.channels:
             channel.close()
 
-    def read_key_again(self) -> None:
-        with suppress(Refusal, OSError):  # it may be half copied
-            if keys.of_site(self.key_file) != self.key_parts:
-                self.connect(keys.of_site(self.key_file))
-
-    def pulse(self, ended: threading.Event) -> None:
+    def pulse(self) -> None:
+        """No call has a deadline, since a slow link is not a dead one. It ends if the pulses stop."""
         heard = time.monotonic()
 
         def note(answer: grpc.Future) -> None:
@@ -137,40 +138,26 @@ class Link:
             if not answer.cancelled() and not answer.exception():
                 heard = time.monotonic()
 
-        while not ended.wait(PULSE_SECONDS):
+        while not self.closed.wait(PULSE_SECONDS):
             if time.monotonic() - heard > SILENCE_SECONDS:
-                return self.connect(self.key_parts)
+                self.connect(self.key_parts)
+                heard = time.monotonic()
             with suppress(ValueError):  # the link was closed
-                request = pb.Sign(process=self.process)
-                self.pulse_stub.Pulse.future(
-                    request, timeout=120, metadata=[VERSION]
-                ).add_done_callback(note)
-
-    @contextmanager
-    def pulsing(self) -> Iterator[None]:
-        """No call has a deadline, since a slow link is not a dead one. It ends if the pulses stop."""
-        ended = threading.Event()
-        threading.Thread(target=self.pulse, args=[ended], daemon=True).start()
-        try:
-            yield
-        finally:
-            ended.set()
+                sign = pb.Sign(process=self.process)
+                self.pulse_stub.Pulse.future(sign, 120, [VERSION]).add_done_callback(note)
 
     def call(self, method: str, request: Any) -> Any:
-        with self.pulsing():
+        with suppress(ValueError):  # the pulse has just closed this connection, and made another
             return getattr(self.stub, method)(request, metadata=[VERSION])
-
-    def train(self, replies: Iterator[pb.Reply]) -> Iterator[pb.Task]:
-        with self.pulsing():
-            yield from self.stub.Train(replies, metadata=[VERSION])
+        return getattr(self.stub, method)(request, metadata=[VERSION])
 
     def explain(self, error: grpc.RpcError) -> str:
         """Why a call failed, if trying again can help. Otherwise a refusal."""
         details = error.details() or ""
         if "CERTIFICATE_VERIFY_FAILED" in details:
-            cause = f"the key is from another federation than the server at {self.address}"
             raise Refusal(
-                f"{cause}, or this machine's clock is behind: copy a key from that server's keys folder"
+                f"the key is from another federation than the server at {self.address},"
+                " or this machine's clock is behind: copy a key from that server's keys folder"
             )
         if error.code().name not in PASSING:
             raise Refusal(f"the server at {self.address} refused: {details}")
@@ -199,4 +186,6 @@ class Link:
                 self.say_waiting(self.explain(error))
         except (Refusal, OSError) as problem:
             self.say_waiting(str(problem))
-            self.read_key_again()  # someone may have copied a new one here
+            with suppress(Refusal, OSError):  # someone may be copying a new key here
+                if keys.of_site(self.key_file) != self.key_parts:
+                    self.connect(keys.of_site(self.key_file))

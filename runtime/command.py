@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import Field, fields
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, get_args
+from typing import Any, NoReturn, get_args
 
-from ..config import PRESETS, VERSION, Options, Policy, Recipe, Refusal, flag
+from ..config import PRESETS, VERSION, Policy, Recipe, Refusal
+from .settings import Options, flag
 from .terminal import printable
 
 CALL_THREADS = "call"  # how the server's threads are named
@@ -22,13 +23,6 @@ TOPICS = {
     Policy: ": routing and the VLM",
 }
 FLAGS = {f.name: f for kind in TOPICS for f in fields(kind) if f.metadata}
-
-
-class Command(NamedTuple):
-    role: str
-    preset: str
-    paths: list[str]
-    given: dict[str, Any]  # only the flags that were typed, and --out
 
 
 class Parser(argparse.ArgumentParser):
@@ -72,7 +66,8 @@ def parser(about: str) -> Parser:
     return top
 
 
-def parse(about: str, arguments: list[str] | None = None) -> Command:
+def parse(about: str, arguments: list[str] | None = None) -> tuple[str, str, list[str], dict]:
+    """The role, the preset, the paths, and only those flags that were typed, with --out."""
     given = vars(parser(about).parse_intermixed_args(arguments))
     role, paths = given.pop("role"), given.pop("paths", [])
     for name in given:
@@ -86,7 +81,7 @@ def parse(about: str, arguments: list[str] | None = None) -> Command:
     is_demo = role == "all" and "data" not in given
     preset = given.pop("preset", "quick" if is_demo else "paper")
     given.setdefault("out", Path("runs", "all" if role == "report" else role))
-    return Command(role, preset, paths, given)
+    return role, preset, paths, given
 
 
 @contextmanager

@@ -1,53 +1,27 @@
-"""This machine: its device, its precision, its threads and its allocator."""
+"""This machine: its device, its precision, its threads and its memory."""
 
-import ctypes
+import math
 import os
 import platform
-import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ..config import VERSION, Options, Refusal
+import torch
 
-if TYPE_CHECKING:
-    import torch
-
-    from ..precision import Hardware
+from ..beyond.precision import Hardware
+from ..config import VERSION, Refusal
+from .settings import Options
 
 
-def tune() -> None:
-    """Call before torch or gRPC is imported."""
-    # Idle threads soon sleep. Left spinning, they take the cores from other nodes on this machine.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    os.environ.setdefault("KMP_BLOCKTIME", "0")
-    # Apple's GPUs lack some 3D operations
-    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we say why a call failed, once
-    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # gRPC's own does not know hub.local
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    if platform.libc_ver()[0] == "glibc":
-        # glibc hands each large tensor back to the kernel, and every step then faults its pages in again.
-        mallopt, m_trim_threshold, m_mmap_max, m_arena_max = ctypes.CDLL(None).mallopt, -1, -4, -8
-        mallopt(m_mmap_max, 0)
-        mallopt(m_trim_threshold, 2**31 - 1)
-        mallopt(m_arena_max, 1)
-
-
-def hardware(options: Options) -> "Hardware":
-    import torch
-
-    from ..precision import Hardware
-
+def hardware(options: Options) -> Hardware:
     if options.threads:
         torch.set_num_threads(options.threads)
     device = choose_device(options.device)
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
-        torch.backends.cudnn.benchmark = (
-            True  # clips have one shape, so the search for kernels pays
-        )
+        # Clips have one shape, so the search for kernels pays.
+        torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = options.precision != "float32"
     else:
         features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
@@ -55,9 +29,7 @@ def hardware(options: Options) -> "Hardware":
     return Hardware(device, bfloat16=native and options.precision == "auto")
 
 
-def choose_device(name: str) -> "torch.device":
-    import torch
-
+def choose_device(name: str) -> torch.device:
     gpus = [f"cuda:{n}" for n in range(torch.cuda.device_count())]
     present = ["cuda", *gpus] if gpus else []
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
@@ -80,10 +52,8 @@ def choose_device(name: str) -> "torch.device":
     return device
 
 
-def facts(used: "Hardware") -> dict[str, str | int]:
+def facts(used: Hardware) -> dict[str, str | int]:
     """What else decides the last digits of a result."""
-    import torch
-
     versions = {"fedgate": VERSION, "python": platform.python_version()}
     for package in ("torch", "numpy", "pillow", "av", "transformers"):
         with suppress(metadata.PackageNotFoundError):
@@ -96,18 +66,12 @@ def facts(used: "Hardware") -> dict[str, str | int]:
     }
 
 
-def memory(device: "torch.device") -> float:
+def memory(device: torch.device) -> float:
     """The bytes that a model may take on this device."""
-    import torch
-
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device.index)[0]
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    if sys.platform == "win32":
-        kilobytes = ctypes.c_ulonglong()
-        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kilobytes))
-        return kilobytes.value * 1024
+    if not hasattr(os, "sysconf"):  # Windows
+        return math.inf
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *group_limits()])
 
 

@@ -5,23 +5,26 @@ Both are safetensors files, with their notes as JSON under the metadata key "fed
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import nn
 
-from ..config import Policy, Recipe, Refusal
-from ..model import BACKBONE, Network, Weights, new_model
-from ..precision import Hardware
-from ..routing import Rules, Validated, calibrate
+from .. import routing
+from ..beyond import conformal
+from ..beyond.precision import Hardware
+from ..config import VERSION, Policy, Recipe, Refusal
+from ..model import BACKBONE, Network, Weights, new_model, weights_of
+from ..routing import Rules
 from . import storage
+from .settings import build
 
 FORMAT = 2  # format 1 had no checksum, and is still read
-T = TypeVar("T", Recipe, Policy, Rules)
 
 
 class Declaration(NamedTuple):
@@ -29,11 +32,46 @@ class Declaration(NamedTuple):
 
     counts: list[int]  # training videos of each class
     data: str  # one hash over all its videos
-    anomalies: list[str] | None = None  # a short hash of each validation anomaly; not in format 1
+    anomalies: list[str] | None = None  # a short hash of each validation anomaly
 
-    def fits(self, now: "Declaration") -> bool:
-        """Format 1's hash is of frames as its release decoded them, which may differ by a shade."""
-        return self == now or (self.anomalies is None and self.counts == now.counts)
+    @property
+    def binds(self) -> bool:
+        """Not if an earlier release stored it, which read and split footage a little differently."""
+        return self.anomalies is not None
+
+
+def total_counts(sites: dict[int, Declaration]) -> list[int]:
+    return list(map(sum, zip(*(site.counts for site in sites.values()), strict=True)))
+
+
+class Validated(NamedTuple):
+    """All that the server learns of a validation video."""
+
+    anomalous: bool
+    mean: float  # log odds of the whole video
+    highest: float  # log odds of its highest stretch
+    site: int | None = None
+    digest: str = ""  # of its frames, so that a copy at another site counts once
+
+
+def calibrate(validation: list[Validated], policy: Policy) -> Rules:
+    anomalous = np.array([video.anomalous for video in validation], bool)
+    rules = routing.calibrate(np.array([video.mean for video in validation]), anomalous, policy)
+    highest = np.array([video.highest for video in validation if video.anomalous])
+    return replace(rules, conformal=conformal.threshold(highest, policy.max_miss))
+
+
+def lack(rule: str, policy: Policy) -> Refusal:
+    """Why a gate does not have this rule."""
+    if rule == "sensitive":
+        return Refusal(
+            "the sensitive rule needs normal and anomalous validation videos:"
+            " raise --validation, or give --temperature 1.2 --p-low 0.5 --h-low 0.69"
+        )
+    return Refusal(
+        f"--max-miss {policy.max_miss} needs at least {conformal.anomalies_needed(policy.max_miss)}"
+        " validation anomalies: train with more footage, raise --max-miss, or screen with --rule fixed"
+    )
 
 
 class RoundRecord(NamedTuple):
@@ -63,19 +101,21 @@ class Checkpoint:
 
     weights: Weights
     recipe: Recipe
-    policy: Policy | None = None
+    policy: Policy
     sites: dict[int, Declaration] = field(default_factory=dict)
     history: list[RoundRecord] = field(default_factory=list)
     validation: list[Validated] | None = None  # None until training is over
     validated_by: list[int] = field(default_factory=list)
-    optimizer: Weights = field(default_factory=dict)  # of an unfinished centralized training
+    state: Weights = field(default_factory=dict)  # what else the next round needs
     refitted: Weights = field(default_factory=dict)  # the last layer, after --refit
 
-    def refits(self, policy: Policy) -> bool:
-        return policy.refit and self.recipe.task == "multiclass"
+    @property
+    def refits(self) -> bool:
+        return self.policy.refit and self.recipe.task == "multiclass"
 
-    def finished(self, policy: Policy) -> bool:
-        return self.validation is not None and (bool(self.refitted) or not self.refits(policy))
+    @property
+    def finished(self) -> bool:
+        return self.validation is not None and (bool(self.refitted) or not self.refits)
 
     @property
     def rounds_left(self) -> range:
@@ -84,23 +124,33 @@ class Checkpoint:
     def write(self, path: Path) -> None:
         notes = {
             "recipe": asdict(self.recipe),
-            "policy": self.policy and asdict(self.policy),
+            "policy": asdict(self.policy),
+            "release": VERSION,
             "sites": {site: self.sites[site]._asdict() for site in sorted(self.sites)},
             "history": [record._asdict() for record in self.history],
             "validation": self.validation,
             "validated_by": self.validated_by,
         }
-        tensors = dict(self.weights)
-        tensors |= {f"optimizer/{name}": tensor for name, tensor in self.optimizer.items()}
-        tensors |= {f"refitted/{name}": tensor for name, tensor in self.refitted.items()}
-        storage.write(path, pack(tensors, notes))
+        state = {f"optimizer/{name}": tensor for name, tensor in self.state.items()}
+        refitted = {f"refitted/{name}": tensor for name, tensor in self.refitted.items()}
+        storage.write(path, pack(self.weights | state | refitted, notes))
 
-    def model(self, policy: Policy) -> SavedModel:
+    def model(self) -> SavedModel:
         """A gate's thresholds are set here, so another policy needs no training."""
         is_gate = self.recipe.task == "binary"
-        rules = calibrate(self.validation or [], policy) if is_gate else None
-        weights = self.weights | self.refitted if self.refits(policy) else self.weights
-        return SavedModel(weights, self.recipe, policy, rules)
+        rules = calibrate(self.validation or [], self.policy) if is_gate else None
+        weights = self.weights | self.refitted if self.refits else self.weights
+        return SavedModel(weights, self.recipe, self.policy, rules)
+
+
+def resume(file: Path, model: nn.Module, recipe: Recipe, policy: Policy) -> Checkpoint:
+    """The checkpoint in this file, under today's policy, or else a new one."""
+    if not file.exists():
+        return Checkpoint(weights_of(model), recipe, policy)
+    checkpoint = read_checkpoint(file)
+    require_fit(checkpoint.weights, model)
+    print(f"resuming after round {len(checkpoint.history)} of {recipe.rounds}")
+    return replace(checkpoint, policy=policy)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -115,14 +165,17 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(
         weights={name: tensor for name, tensor in tensors.items() if "/" not in name},
         recipe=from_notes(Recipe, notes["recipe"], path),
-        policy=from_notes(Policy, notes["policy"], path) if notes.get("policy") else None,
-        sites={int(site): Declaration(**entry) for site, entry in notes.get("sites", {}).items()},
+        policy=from_notes(Policy, notes.get("policy") or {"descriptions": {}}, path),
+        sites={
+            int(site): Declaration(**entry | ({} if "release" in notes else {"anomalies": None}))
+            for site, entry in notes.get("sites", {}).items()
+        },
         history=[
             RoundRecord(entry.get("loss"), entry.get("sites", [])) for entry in notes["history"]
         ],
         validation=None if rows is None else [Validated(*row) for row in rows],
         validated_by=notes.get("validated_by", []),
-        optimizer=under("optimizer/"),
+        state=under("optimizer/"),
         refitted=under("refitted/"),
     )
 
@@ -150,14 +203,14 @@ def unpack_gate(packed: bytes, where: object) -> tuple[SavedModel, Rules]:
     return saved, saved.rules
 
 
-def from_notes(kind: type[T], values: dict[str, Any], where: object) -> T:
+def from_notes(kind: Any, values: dict[str, Any], where: object) -> Any:
     """A missing setting gets its default. An unknown one might change the model's meaning."""
     unknown = values.keys() - {f.name for f in fields(kind)}
     if unknown:
         raise Refusal(
             f"{where} has the unknown setting {min(unknown)!r}: use the FedGate that made it"
         )
-    return kind(**values)
+    return build(kind, values)
 
 
 def restore(

@@ -1,7 +1,9 @@
-"""Child processes that start quickly and never outlive their parent."""
+"""How a process is set up, and children that start quickly and never outlive their parent."""
 
+import ctypes
 import multiprocessing
 import os
+import platform
 import signal
 import sys
 import threading
@@ -12,6 +14,28 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..config import Refusal
+
+ENVIRONMENT = {
+    # Idle threads soon sleep. Left spinning, they take the cores from other nodes on this machine.
+    "GOMP_SPINCOUNT": "2000",
+    "KMP_BLOCKTIME": "0",
+    "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # Apple's GPUs lack some 3D operations
+    "GRPC_VERBOSITY": "NONE",  # we say why a call failed, once
+    "GRPC_DNS_RESOLVER": "native",  # gRPC's own does not know hub.local
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+}
+
+
+def tune() -> None:
+    """Call before torch or gRPC is imported."""
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    if platform.libc_ver()[0] == "glibc":
+        # glibc hands each large tensor back to the kernel, and every step then faults its pages in again.
+        mallopt, m_trim_threshold, m_mmap_max, m_arena_max = ctypes.CDLL(None).mallopt, -1, -4, -8
+        mallopt(m_mmap_max, 0)
+        mallopt(m_trim_threshold, 2**31 - 1)
+        mallopt(m_arena_max, 1)
 
 
 def with_torch() -> Any:

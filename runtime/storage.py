@@ -5,14 +5,13 @@ import json
 import os
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from ..config import Refusal
 
-T = TypeVar("T")
 PARTIAL = ".fedgate-partial-"
 
 
@@ -45,6 +44,13 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
             Path(partial).unlink(missing_ok=True)
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise Refusal(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
 def write(path: Path, content: bytes | str) -> None:
     with atomic(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
@@ -74,12 +80,3 @@ def exclusive(folder: Path) -> Iterator[None]:
             if leftover.is_file():
                 leftover.unlink()
         yield
-
-
-def remembered(path: Path, compute: Callable[[], T]) -> T:
-    """What `compute` gave last time, as JSON. A file that is missing or damaged is made anew."""
-    with suppress(FileNotFoundError, ValueError):
-        return json.loads(path.read_bytes())
-    value = compute()
-    write(path, json.dumps(value))
-    return value

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from numpy import ndarray
 from PIL import Image, ImageDraw
 
 from .. import vlm
-from ..config import MAX_VLM_FRAMES, MAX_VLM_SIZE, Options, Policy, Refusal
-from ..precision import Hardware
+from ..beyond.precision import Hardware
+from ..config import MAX_VLM_FRAMES, MAX_VLM_SIZE, Policy, Refusal
 from ..vlm import Question, Stills
+from .settings import Options
 from .vlm_failure import Failure, Kind, kind_and_cause
 from .vlm_remote import RemoteVLM
 
@@ -48,13 +50,16 @@ class Backend:
             with as_failure():
                 identity = self.model.identity()
             if not self.has_answered:
-                vlm.second_stage(self.ask, trial_stills(self.policy), self.policy)
+                self.second_stage(trial_stills(self.policy))
                 self.has_answered = True
         except Failure as failure:
             if failure.kind is Kind.THIS_VIDEO:  # no video was at fault
                 failure.kind = Kind.THIS_SETUP
             raise
         return identity
+
+    def second_stage(self, stills: Stills) -> ndarray:  # (C,)
+        return vlm.classify(self.ask, stills, [vlm.hybrid_offer(self.policy)], self.policy)[0]
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
         with as_failure():

@@ -8,8 +8,8 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+from ..beyond.precision import Hardware
 from ..config import SMALL_VLM, Refusal
-from ..precision import Hardware
 from ..vlm import Question, Stills
 from . import machine
 from .vlm_contrastive import SigLIP

@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import clips, gate, vlm
-from ..config import ANOMALY, NORMAL, Recipe, Refusal
+from ..beyond import asking, conformal
+from ..config import Recipe, Refusal
 from ..footage import listing
 from ..footage.account import Spans, joined
 from ..footage.reader import Reading, Shot
 from ..model import for_scoring
-from ..precision import Hardware
-from ..runtime import models
+from ..runtime import machine, models
+from ..runtime.settings import Options
 from . import sight
 
 
@@ -60,12 +61,14 @@ Hold = Callable[[Event, list[Shot], list[Shot]], None]
 
 
 class Gate:
-    def __init__(self, packed: bytes, where: object, hardware: Hardware, rule: str) -> None:
-        saved, self.rules = models.unpack_gate(packed, where)
+    def __init__(self, file: Path, options: Options) -> None:
+        packed = file.read_bytes()
+        saved, self.rules = models.unpack_gate(packed, file)
         self.recipe, self.policy = saved.recipe, saved.policy
-        self.hardware, self.rule = hardware, rule
-        self.rules.require(rule, self.policy)
-        self.model = for_scoring(models.restore(saved.weights, self.recipe, hardware))
+        self.hardware, self.rule = machine.hardware(options), options.rule
+        if not self.rules.has(self.rule):
+            raise models.lack(self.rule, self.policy)
+        self.model = for_scoring(models.restore(saved.weights, self.recipe, self.hardware))
         self.id = models.gate_id(packed)
 
     def judge(self, path: str | Path, fps: float | None = None) -> Verdict:
@@ -96,7 +99,7 @@ class Gate:
         """Each stretch that the rule sends, with the number of its event."""
         event, last = 0, -2
         for is_blank, run in itertools.groupby(windows, lambda window: window.is_blank):
-            for stretch in () if is_blank else gate.stretches(run, self.recipe.segment):
+            for stretch in () if is_blank else conformal.stretches(run, self.recipe.segment):
                 verdict.highest = max(verdict.highest, float(self.rules.score(alarm_of(stretch))))
                 if self.rules.sends(self.rule, alarm_of(stretch)):
                     event += stretch[0].number > last + 1
@@ -116,7 +119,10 @@ class Gate:
         # The last window may overlap the one before, so shots go by their times.
         scores = {shot.start: self.rules.score(one.alarm) for one in highest for shot in one.shots}
         shots = list({shot.start: shot for one in near for shot in one.shots}.values())
-        places = vlm.choose_frames(np.array(list(scores.values())), self.policy)
+        places = vlm.even_frames(len(scores), self.policy)
+        if self.policy.vlm_focus:
+            each = [range(n, n + 1) for n in range(len(scores))]
+            places = asking.focus(each, np.array(list(scores.values())), self.policy.vlm_frames)
         chosen = [shots[place - len(scores)] for place in places]
         event.frames = [round(shot.start, 3) for shot in chosen]
         hold(event, chosen, shots)
@@ -124,7 +130,7 @@ class Gate:
 
     def windows(self, reading: Reading, verdict: Verdict) -> Iterator[Window]:
         """Scored in batches. What is blank goes into the reading's account."""
-        length, lost = clips.window_length(self.recipe), reading.account.lost
+        length, lost = self.recipe.window, reading.account.lost
         remaining, total = enumerate(self.hops(reading.shots())), 0.0
         while batch := list(itertools.islice(remaining, min(self.recipe.batch, gate.MAX_BATCH))):
             pixels = [clip_of(shots[-length:], self.recipe) for _, shots in batch]
@@ -143,19 +149,18 @@ class Gate:
 
     def hops(self, shots: Iterator[Shot]) -> Iterator[list[Shot]]:
         """The shots up to the end of each window. A slow camera's are given once, never repeated."""
-        hop = clips.hop(self.recipe)
-        new = list(itertools.islice(shots, clips.window_length(self.recipe)))
-        recent: deque[Shot] = deque(maxlen=hop)
+        new = list(itertools.islice(shots, self.recipe.window))
+        recent: deque[Shot] = deque(maxlen=self.recipe.hop)
         while new:
             recent.extend(new)  # if they are few, the last window overlaps the one before
             yield list(recent)
-            new = list(itertools.islice(shots, hop))
+            new = list(itertools.islice(shots, self.recipe.hop))
 
     def log_odds(self, pixels: list[np.ndarray]) -> list[float]:
         logits = gate.logits_of(self.model, np.stack(pixels), self.recipe, self.hardware)
         if not np.isfinite(logits).all():
             raise Refusal("the gate gave no score: train it again")
-        return (logits[:, ANOMALY] - logits[:, NORMAL]).tolist()
+        return gate.log_odds(logits).tolist()
 
 
 def alarm_of(stretch: list[Window]) -> float:

@@ -26,11 +26,8 @@ def read_lines(path: Path) -> Iterator[Line]:
                 line = json.loads(text)
                 outcome(line)  # it has the fields that all lines have
                 yield line
-            except (
-                ValueError,
-                LookupError,
-                TypeError,
-            ):  # torn by a crash, so its step was not taken
+            except (ValueError, LookupError, TypeError):
+                # It was torn by a crash, so its step was not taken.
                 say(f"line {number} of {path} is damaged, and is passed over")
 
 

@@ -9,12 +9,13 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from ..config import Options, Refusal
+from ..config import Refusal
 from ..footage.account import total
 from ..footage.reader import Reading
 from ..proto import fedgate_pb2 as pb
 from ..proto import wire
-from ..runtime import machine, models, storage
+from ..runtime import models, storage
+from ..runtime.settings import Options
 from ..runtime.terminal import say
 from .events import Events, event_line
 from .judge import Gate
@@ -49,10 +50,10 @@ class Screener:
 
     def open_gate(self) -> None:
         """Raises a Refusal if the newest gate lacks the rule's threshold. No older one stands in."""
-        modified, hardware = self.gate_file.stat().st_mtime_ns, machine.hardware(self.options)
-        self.gate = Gate(self.gate_file.read_bytes(), self.gate_file, hardware, self.options.rule)
+        modified = self.gate_file.stat().st_mtime_ns
+        self.gate = Gate(self.gate_file, self.options)
         self.modified, self.normal = modified, self.gate.recipe.classes.names[-1]
-        say(f"gate {self.gate.id}, {self.options.rule} rule, on {hardware}")
+        say(f"gate {self.gate.id}, {self.options.rule} rule, on {self.gate.hardware}")
 
     # One recording.
 

@@ -28,9 +28,8 @@ def blank_frames(clip: ndarray) -> ndarray:  # (T, 64, 64, 3) uint8 -> (T,) bool
     """A covered lens, or a black, white or blue screen: no detail, and nothing moves."""
     blank = np.zeros(len(clip), bool)
     red, green, blue = np.moveaxis(clip, -1, 0)
-    light = np.maximum(np.maximum(red, green), blue).astype(
-        np.float32
-    )  # a lamp may have any colour
+    # A lamp may have any colour.
+    light = np.maximum(np.maximum(red, green), blue).astype(np.float32)
     blocks = SHRINK @ light @ SHRINK.T  # (T, 16, 16), with the sensor's noise averaged away
     bent = abs(np.diff(blocks, 2)) > 4 * FLAT  # a quick test, which settles most real frames
     for t in np.flatnonzero(bent.mean(axis=(1, 2)) < 0.4):

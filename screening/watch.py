@@ -29,20 +29,16 @@ class Arrival:
 
 class Arrivals:
     def __init__(self, paths: list[Path], settle: float, own: Path) -> None:
-        self.paths, self.settle, self.own = (
-            paths,
-            settle,
-            own,
-        )  # the screener's pictures are no footage
+        """`own` holds the screener's pictures, which are no footage."""
+        self.paths, self.settle, self.own = paths, settle, own
         self.present: dict[Path, Arrival] = {}
         self.lost: list[Arrival] = []  # deleted or written over before any gate had read them
         self.odd_kinds: set[tuple[Path, str]] = set()
 
     def sources(self) -> Iterator[Source]:
         passed_over: list[Path] = []
-        for path in map(
-            Path.resolve, self.paths
-        ):  # each time, since a link may be pointed elsewhere
+        # Resolved each time, since a link may be pointed elsewhere.
+        for path in map(Path.resolve, self.paths):
             errors: list[OSError] = []
             for found in listing.walk(path, errors.append, skip=str(self.own)):
                 passed_over += found.passed_over

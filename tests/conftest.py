@@ -2,9 +2,9 @@ import itertools
 import signal
 from types import SimpleNamespace
 
-from fedgate.runtime import machine
+from fedgate.runtime import processes
 
-machine.tune()  # as fedgate.py does, before torch and gRPC are imported
+processes.tune()  # as fedgate.py does, before torch and gRPC are imported
 
 import pytest
 import torch
@@ -39,7 +39,8 @@ def start(tmp_path):
     nodes, numbers = [], itertools.count()
 
     def start_node(role, *paths, env=None, root=ROOT, **settings):
-        exact = {"precision": "float32"} if root == ROOT else {}  # as the tests' own references are
+        # As the tests' own references are. The first release has no other.
+        exact = {} if "b66716e" in root.name else {"precision": "float32"}
         settings |= {"role": role} | (
             {} if role == "report" else {"threads": 1, "device": "cpu"} | exact
         )

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -20,10 +21,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedgate.config import Options, Refusal, configure, flag
+from fedgate.beyond.precision import CPU
+from fedgate.model import new_model
 from fedgate.nodes import server
+from fedgate.nodes.federation import Federation, LocalSites
 from fedgate.nodes.service import Service
+from fedgate.nodes.site import Site
 from fedgate.proto import wire
+from fedgate.runtime import models
+from fedgate.runtime.settings import Options, configure, flag
 from fedgate.runtime.vlm_backend import trial_stills
 
 ROOT = Path(__file__).parent.parent
@@ -90,37 +96,53 @@ class Node:
         self.process.wait()
 
 
-class Recording(Service):
-    """The real service, which also notes what arrives."""
-
-    def Classify(self, request, context):
-        self.received.append(request)
-        return super().Classify(request, context)
+class TestIsOver(Exception):
+    __test__ = False
 
 
 @contextmanager
 def serving(out, listen="127.0.0.1:0", **settings):
-    """The real server on a real socket, with its main loop in a thread, so that a test can look inside."""
-    with mock.patch.object(server, "Service", Recording):
-        hub = server.Server(tiny(out=out, listen=listen, **settings))
-    hub.received = hub.service.received = []
-    hub.options = lambda n=0, **more: Options(
-        server=hub.address, key=out / f"keys/site-{n}.pem", **more
+    """The real server on a real socket, in a thread, so that a test can look inside. Its errors count."""
+    is_over, received, classify = threading.Event(), [], Service.Classify
+
+    def recording(service, request, context):
+        received.append(request)
+        return classify(service, request, context)
+
+    def watch():
+        if is_over.is_set():
+            raise TestIsOver
+
+    def main():
+        with suppress(TestIsOver):
+            node.train()
+            node.serve()
+
+    with mock.patch.object(Service, "Classify", recording):
+        node = server.Server(tiny(out=out, listen=listen, **settings))
+    node.received, node.hub.watch, node.file = received, watch, node.federation.file
+    node.options = lambda n=0, **more: Options(
+        server=node.address, key=out / f"keys/site-{n}.pem", **more
     )
+    with node, ThreadPoolExecutor(1) as thread:
+        running = thread.submit(main)
+        try:
+            if node.federation.checkpoint.finished:
+                eventually(lambda: node.service.gate or running.done())
+            yield node
+        finally:
+            is_over.set()
+    running.result()
 
-    def train():
-        with suppress(Refusal):  # the test is over
-            hub.train()
-            hub.describe()
-            hub.hear_latecomers()
 
-    thread = threading.Thread(target=train, daemon=True)
-    with hub:
-        thread.start()
-        if hub.checkpoint.finished(hub.policy):
-            eventually(lambda: hub.service.gate)
-        yield hub
-    thread.join(60)
+def in_one_process(videos_by_site, settings, file):
+    """The whole training with no socket in it."""
+    recipe, policy, _ = settings
+    model = new_model(recipe, CPU)
+    sites = LocalSites([Site(n, videos, recipe, CPU) for n, videos in enumerate(videos_by_site)])
+    federation = Federation(models.resume(file, model, recipe, policy), file, sites, model)
+    federation.train()
+    return federation.checkpoint
 
 
 def arguments(settings):

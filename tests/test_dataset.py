@@ -8,15 +8,17 @@ import pytest
 from helpers import ROOT, TINY, table, write_frames, write_video
 
 from fedgate import partition, train
-from fedgate.config import Refusal, configure, read_classes
+from fedgate.beyond.precision import CPU
+from fedgate.config import Refusal
 from fedgate.experiment.deal import train_and_test, write_sites
 from fedgate.footage import cache
 from fedgate.footage.dataset import find_videos
 from fedgate.footage.names import named_in
 from fedgate.model import new_model
-from fedgate.nodes.site import content_hash
-from fedgate.precision import CPU
+from fedgate.nodes.site import declare
 from fedgate.runtime import models, processes
+from fedgate.runtime.classes import read_classes
+from fedgate.runtime.settings import configure
 
 PAPER = configure("paper")[0]
 TABLE_1 = [[70, 401, 212, 127, 800], [30, 49, 38, 23, 150]]
@@ -80,7 +82,7 @@ def test_fourteen_categories_make_five_classes(tmp_path):
 
 
 def test_own_classes_with_no_split(tmp_path, capsys):
-    folders, _ = read_classes(ROOT / "examples/fights.toml")
+    folders = read_classes(ROOT / "examples/fights.toml")["folders"]
     found = index(
         tmp_path,
         [f"{folder}/{n}.mp4" for folder in ("fight", "noFight") for n in range(10)],
@@ -256,7 +258,7 @@ def test_cache_decodes_once_notices_changes_and_leaves_the_data_alone(tmp_path):
     now = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").iterdir()}
     assert len(now) == 2 and len(now.items() & written.items()) == 1  # the old frames of b are gone
     assert changed.frames()[2, 0, 0, 0] == 50
-    assert content_hash([same, changed]) != content_hash([a, b])
+    assert declare([same, changed], PAPER).data != declare([a, b], PAPER).data
 
 
 def test_the_cache_keeps_no_half_video_and_no_frames_of_other_code(tmp_path, monkeypatch, capsys):

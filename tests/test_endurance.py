@@ -230,8 +230,12 @@ def test_training_through_a_slow_link(start, scenes):
             cache=scenes.cache,
             key="runs/server/keys/site-0.pem",
         )
-        eventually(lambda: site.process.poll() is not None or "left;" in hub.output, seconds=600)
-    assert "left;" not in hub.output and "waiting for the server" not in site.ends(0).output
+        eventually(
+            lambda: site.process.poll() is not None or "the server at" in site.output, seconds=600
+        )
+    assert "round 1/1: waiting for site-0 (at work)" in hub.output
+    assert "1/1: waiting for site-0 (not" not in hub.output
+    assert "waiting for the server" not in site.ends(0).output
 
 
 def test_screening_through_a_slow_link(start, tmp_path):

@@ -15,11 +15,11 @@ from test_screen import lines
 import fedgate
 from fedgate import train
 from fedgate.config import SYSTEMS, Refusal
-from fedgate.experiment import compare, run, trainings
+from fedgate.experiment import compare, deal, run, trainings
 from fedgate.model import BACKBONE
-from fedgate.precision import CPU
 from fedgate.runtime import models
 from fedgate.screening import run as screen
+from fedgate.screening import sight
 
 
 def rows(out, system):
@@ -77,7 +77,8 @@ def test_all_systems_then_reruns_then_screening(
             and "score_Violence" in table(out / "windows/f-multi.csv")[0]
         )
 
-        # Screening the same videos with the same gate decides the same.
+        # Screening the same videos with the same gate decides the same, where it need not help.
+        monkeypatch.setattr(sight, "DIM", 0)
         with serving(shutil.copytree(trained(out).parent, tmp_path / "hub/binary"), **own) as hub:
             screen.run(
                 [scenes.data / "Test"],
@@ -255,7 +256,7 @@ def test_the_docs_recipes_work_and_changed_code_trains_again(start, scenes, tmp_
 
 def test_a_draw_is_the_federated_run_with_the_next_seed(scenes):
     def plan(settings):
-        return compare.plan(compare.draw_sites(scenes.pool, settings), settings, CPU, BACKBONE)
+        return compare.plan(deal.draw_sites(scenes.pool, settings), settings, BACKBONE)
 
     settings = tiny(draws=2, systems="c-binary,f-binary", out=scenes.folder)
     jobs = plan(settings)

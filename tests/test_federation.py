@@ -8,30 +8,17 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, TINY, free_address, tiny
+from helpers import ROOT, TINY, free_address, in_one_process, tiny
 from torch.testing import assert_close
 
 from fedgate import partition, train
-from fedgate.fedavg import federate
-from fedgate.model import new_model, weights_of
-from fedgate.nodes.site import LocalSites, Site
-from fedgate.precision import CPU
 from fedgate.proto import keys, wire
 from fedgate.runtime import models
 
 
 @pytest.fixture(scope="module")
-def in_one_process(scenes):
-    """The paper's loop with no socket in it: the global weights after each round."""
-    recipe = tiny().recipe
-    model = new_model(recipe, CPU)
-    sites = LocalSites(
-        [Site(n, videos, model, recipe, CPU) for n, videos in enumerate(scenes.sites)]
-    )
-    return [
-        result.weights
-        for result in federate(weights_of(model), range(recipe.rounds), sites.updates)
-    ]
+def weights(scenes, tmp_path_factory):
+    return in_one_process(scenes.sites, tiny(), tmp_path_factory.mktemp("one") / "file").weights
 
 
 @pytest.fixture
@@ -51,7 +38,7 @@ def nodes(start, scenes, tmp_path):
     return server, site
 
 
-def test_grpc_equals_one_process_byte_for_byte(nodes, in_one_process, scenes, tmp_path):
+def test_grpc_equals_one_process_byte_for_byte(nodes, weights, scenes, tmp_path):
     server, site = nodes
     keys.issue(tmp_path / "keys", 3)
     # Started before the server, and with an empty cache, so that it decodes beside a live channel.
@@ -62,7 +49,7 @@ def test_grpc_equals_one_process_byte_for_byte(nodes, in_one_process, scenes, tm
     for node in [site(1), site(0), first]:
         node.ends(0)
     saved = models.read_model(tmp_path / "model.safetensors")
-    assert wire.pack(saved.weights) == wire.pack(in_one_process[-1])
+    assert wire.pack(saved.weights) == wire.pack(weights)
     assert saved.rules.conformal is not None
     counts = re.findall(
         r"(site-.|pooled): AUC .*, missed \d+ of (\d+) .* \d+ of (\d+) normal",
@@ -84,7 +71,7 @@ def test_grpc_equals_one_process_byte_for_byte(nodes, in_one_process, scenes, tm
     assert (tmp_path / "model.safetensors").read_bytes() == published
 
 
-def test_killing_a_site_and_then_the_server_changes_nothing(nodes, in_one_process, tmp_path):
+def test_killing_a_site_and_then_the_server_changes_nothing(nodes, weights, tmp_path):
     server, site = nodes
     hub = server().says("listening")
     sites = [site(n) for n in (0, 1)]
@@ -94,14 +81,13 @@ def test_killing_a_site_and_then_the_server_changes_nothing(nodes, in_one_proces
     sites.append(site(2))
     sites[2].says("round 1/3: loss")
     sites[0].kill()
-    hub.says("site-0 left")
     sites[0] = site(0)
     hub.says("round 2/3: loss").kill()
     server().says("resuming after round")
     for node in sites:
         node.ends(0)
     assert wire.pack(models.read_model(tmp_path / "model.safetensors").weights) == wire.pack(
-        in_one_process[-1]
+        weights
     )
 
 
@@ -110,7 +96,7 @@ def test_a_frozen_site_is_noticed_and_can_come_back(nodes):
     hub = server(clients=1, rounds=10).says("listening")
     frozen = site(0, videos=None).says("round 1/10: loss")
     frozen.process.send_signal(signal.SIGSTOP)
-    hub.says("site-0 left").says("site-0 (not connected)")
+    hub.says("/10: waiting for site-0 (not connected)")
     frozen.process.send_signal(signal.SIGCONT)
     frozen.ends(0)
     hub.says("round 10/10: loss")
@@ -124,7 +110,7 @@ def test_a_federation_with_no_normal_videos_is_refused(nodes, scenes):
     assert "need both normal and anomalous" in hub.ends(1).output
 
 
-def test_flower_gives_the_same_weights(scenes, in_one_process, tmp_path):
+def test_flower_gives_the_same_weights(scenes, tmp_path):
     recipe, port = tiny()[0], free_address().split(":")[1]
     counts = train.count_targets(
         [v for s in scenes.sites for v in partition.set_aside(s, recipe.validation, 0)[0]], recipe
@@ -160,6 +146,8 @@ def test_flower_gives_the_same_weights(scenes, in_one_process, tmp_path):
         for process in processes:
             process.kill()
     theirs = models.read_checkpoint(tmp_path / "flower.safetensors").weights
-    for name, tensor in in_one_process[0].items():
+    for name, tensor in in_one_process(
+        scenes.sites, tiny(rounds=1), tmp_path / "ours"
+    ).weights.items():
         if tensor.dtype == torch.float32:  # Flower turns BatchNorm's counter into a float
             assert_close(theirs[name], tensor, rtol=1e-5, atol=1e-7)

@@ -4,6 +4,9 @@ from pytest import approx
 from sklearn import metrics as sk
 
 from fedgate import metrics
+from fedgate.config import GATE_CLASSES
+from fedgate.experiment import results
+from fedgate.experiment.predictions import Table
 
 TEST_SPLIT = np.repeat(range(5), [30, 49, 38, 23, 150])
 
@@ -100,6 +103,8 @@ def test_the_papers_collapse_gives_its_f1():
 
 def test_bootstrap_interval_matches_the_binomial():
     missed = np.arange(140) < 41
-    low, high = metrics.interval(np.array([missed[rows].mean() for rows in metrics.resamples(140)]))
+    label, scores = np.zeros(140, int), np.zeros((140, 2))
+    table = Table([""] * 140, GATE_CLASSES, label, missed.astype(int), ~missed, scores, None, {})
+    low, high = results.interval(results.bootstrap("f-binary", table)["fnr"])
     half = 1.96 * np.sqrt(missed.var() / 140)
     assert (low, high) == approx((missed.mean() - half, missed.mean() + half), abs=0.012)

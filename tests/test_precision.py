@@ -7,11 +7,13 @@ import torch
 from helpers import tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fedgate import gate, precision, train
-from fedgate.config import Options, Refusal
+from fedgate import gate, train
+from fedgate.beyond import precision
+from fedgate.beyond.precision import CPU, Hardware
+from fedgate.config import Refusal
 from fedgate.model import LiteCNN3D, new_model, weights_of
-from fedgate.precision import CPU, Hardware
 from fedgate.runtime import machine
+from fedgate.runtime.settings import Options
 
 DEVICES = [
     "cpu",
@@ -77,7 +79,7 @@ def test_weights_stay_float32_and_scores_agree(scenes, device):
     assert {tensor.dtype for tensor in tensors} == {torch.float32, torch.int64}
     (halved,) = gate.score_videos(model, scenes.test[:1], recipe, hardware)
     (full,) = gate.score_videos(copy.deepcopy(model).cpu(), scenes.test[:1], recipe, CPU)
-    assert 0 < abs(gate.mean_log_odds(halved) - gate.mean_log_odds(full)) < 0.02
+    assert 0 < abs(gate.log_odds(halved - full).mean()) < 0.02
 
 
 def test_auto_takes_bfloat16_only_where_it_is_native(monkeypatch):

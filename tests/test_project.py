@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,10 +14,11 @@ import pytest
 from helpers import ROOT, same_weights, tiny
 from safetensors.torch import save
 
+from fedgate.beyond.precision import CPU
 from fedgate.config import Recipe, Refusal
 from fedgate.model import new_model, weights_of
-from fedgate.precision import CPU
 from fedgate.runtime import command, models
+from fedgate.runtime.settings import configure
 
 
 def run(*arguments, **more):
@@ -91,8 +93,16 @@ def test_the_method_imports_no_plumbing():
             if isinstance(node, ast.Import | ast.ImportFrom)
         ]
         assert not re.search(
-            r"\b(proto|footage|nodes|experiment|runtime|grpc)\b", ast.unparse(imports)
+            r"\b(proto|footage|nodes|experiment|runtime|screening|grpc)\b", ast.unparse(imports)
         ), file
+
+
+def test_additions_import_only_the_settings_and_only_the_front_door_imports_screening():
+    for file in ROOT.glob("beyond/*.py"):
+        assert set(re.findall(r"from (\.\S*) import", file.read_text())) <= {"..config"}
+    for place in ("beyond", "proto", "footage", "nodes", "experiment", "runtime"):
+        for file in ROOT.glob(f"{place}/*.py"):
+            assert not re.search(r"(from|import) \S*screening", file.read_text())
 
 
 def test_the_wheel_claims_one_name_and_runs_among_strangers(tmp_path, scenes):
@@ -152,4 +162,9 @@ def test_each_fedgate_command_in_the_docs_parses():
     )
     assert len(commands) > 10
     for typed in commands:
-        assert command.parse("", ["--role", "all", *typed.split()]).role in command.ROLES
+        typed = shlex.split(typed.replace("$alpha", "1"))
+        role, preset, _, given = command.parse("", ["--role", "all", *typed])
+        assert role == (typed[typed.index("--role") + 1] if "--role" in typed else "all")
+        assert (
+            asdict(configure(preset, **given).options)["out"] == given["out"]
+        )  # it takes each value

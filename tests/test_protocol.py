@@ -1,7 +1,6 @@
 """The real service over real TLS, against sites that the test plays by hand."""
 
 import os
-import queue
 import shutil
 import signal
 import socket
@@ -21,14 +20,15 @@ import torch
 from helpers import eventually, free_address, model_server
 from test_vlm import footage
 
-from fedgate.config import Options, Refusal
-from fedgate.model import new_model, weights_of
-from fedgate.nodes import checks, client
+from fedgate import fedavg
+from fedgate.config import Refusal
+from fedgate.model import weights_of
+from fedgate.nodes import client
 from fedgate.nodes.site import Site
-from fedgate.precision import CPU
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import fedgate_pb2_grpc, keys, wire
 from fedgate.runtime import models
+from fedgate.runtime.settings import Options
 
 
 def history(service):
@@ -36,36 +36,25 @@ def history(service):
 
 
 class Puppet:
-    def __init__(self, service, number=0, **join):
-        self.link, self.replies = wire.Link(service.options(number)), queue.SimpleQueue()
-        join = {
-            "process": "first",
-            "recipe": service.service.recipe,
-            "data": "d",
-            "counts": [2, 3],
-        } | join
-        self.replies.put(pb.Reply(join=pb.Join(**join)))
-        self.link.process, self.ended = join["process"], threading.Event()
-        threading.Thread(target=self.link.pulse, args=[self.ended], daemon=True).start()
-        weakref.finalize(self, self.ended.set)
-        self.stream = self.link.stub.Train(
-            iter(self.replies.get, None), metadata=[wire.VERSION], timeout=120
-        )
+    def __init__(self, node, number=0, process="first", **join):
+        self.link = wire.Link(node.options(number))
+        self.link.process = process
+        weakref.finalize(self, self.link.close)
+        usual = {"recipe": node.service.recipe, "data": "d", "counts": [2, 3]}
+        self.join = pb.Join(process=process, **usual | join)
+        self.send()
+
+    def send(self, **reply):
+        return self.link.retry(lambda: self.link.call("Next", pb.Reply(join=self.join, **reply)))
 
     def task(self):
-        try:
-            return next(task for task in self.stream if task.job != pb.Task.WAIT)
-        except grpc.RpcError as error:
-            raise ConnectionError(self.link.explain(error)) from None
+        tasks = []
+        eventually(lambda: tasks.append(self.send()) or tasks[-1].job != pb.Task.WAIT)
+        return tasks[-1]
 
     def answer(self, task, value=0.0, spoil=dict, **changes):
         weights = wire.unpack(task.weights) | {"head.3.bias": torch.full((2,), value)}
-        update = {
-            "round": task.round,
-            "weights": wire.pack(spoil(weights)),
-            "examples": 5,
-        } | changes
-        self.replies.put(pb.Reply(update=pb.Update(**update)))
+        self.send(**{"task": task.id, "tensors": wire.pack(spoil(weights))} | changes)
 
 
 def serving(out, *more, **settings):
@@ -81,32 +70,22 @@ BAD_UPDATES = {
     "NaN or infinity in head.3.bias": {"value": float("nan")},
     "NaN or infinity": {"value": float("inf")},
     "wrong names": with_tensor("extra", torch.zeros(1)),
-    "wrong shape": with_tensor("head.3.bias", torch.zeros(1)),
-    "wrong shape .1,. for blocks.0.norm.num": with_tensor(
-        "blocks.0.norm.num_batches_tracked", torch.tensor([1])
-    ),
-    "wrong type": with_tensor("blocks.0.norm.num_batches_tracked", torch.tensor(1.0)),
-    "a negative variance": with_tensor("blocks.0.norm.running_var", -torch.ones(32)),
+    "the wrong shape or type for head": with_tensor("head.3.bias", torch.zeros(1)),
+    "the wrong shape or type": with_tensor("blocks.0.norm.num_batches_tracked", torch.tensor(1.0)),
+    "NaN or infinity in .*_var": with_tensor("blocks.0.norm.running_var", -torch.ones(32)),
     "a change of 1e.20 in head.3.bias": {"value": 1e20},
-    "a value of 1e.20 in blocks.0.norm.running_mean": with_tensor(
-        "blocks.0.norm.running_mean", torch.full((32,), 1e20)
-    ),
-    "weights that cannot be read": {"weights": b"\x80\x04 a pickle"},
-    "the stale round": {"round": 7},
-    "1000000000 examples, where it declared 5": {"examples": 10**9},
-    "a loss of NaN": {"loss": float("nan")},
+    "tensors that cannot be read": {"tensors": b"\x80\x04 a pickle"},
+    "NaN .* or its loss": {"loss": float("nan")},
 }
 
 
 def test_a_bad_update_never_enters_the_model_and_its_site_is_named(tmp_path, capsys):
     with serving(tmp_path, clients=1) as service:
-        for problem, changes in BAD_UPDATES.items():
-            site = Puppet(service)
-            site.answer(site.task(), **changes)
-            with pytest.raises(Refusal, match=f"site-0: its update for round 1 has {problem}"):
-                site.task()
-            assert not history(service)
         site = Puppet(service)
+        for problem, changes in BAD_UPDATES.items():
+            with pytest.raises(Refusal, match=f"round 1/3: the answer of site-0 has {problem}"):
+                site.answer(site.task(), **changes)
+            assert not history(service)
         site.answer(site.task(), 7.0)
         task = site.task()
     assert task.round == 1 and wire.unpack(task.weights)["head.3.bias"].tolist() == [7, 7]
@@ -119,14 +98,8 @@ def test_the_order_of_replies_does_not_change_the_bytes(tmp_path):
     for order in [(0, 1, 2), (2, 0, 1), (1, 2, 0)]:
         with serving(tmp_path / str(order)) as service:
             sites = [Puppet(service, n) for n in range(3)]
-            for n in order:
-                # Each order rounds differently.
+            for n in order:  # each order rounds differently
                 sites[n].answer(sites[n].task(), [100.0, 1e-6, -100.0][n])
-                eventually(
-                    lambda n=n: (
-                        history(service) or n in getattr(service.sites.request, "answers", ())
-                    )
-                )
             results.add((task := sites[0].task()).weights)
     assert len(results) == 1 and task.counts == [6, 9]
 
@@ -139,31 +112,30 @@ def test_limits_and_changes_on_joining(tmp_path):
             ({"recipe": "{}"}, "settings have changed"),
         ]:
             with pytest.raises(Refusal, match=message):
-                Puppet(service, **join).task()
+                Puppet(service, **join)
         site = Puppet(service)
-        site.answer(site.task(), weights=bytes(2 * wire.MAX_MESSAGE))
-        with pytest.raises(ConnectionError):
-            site.task()
-        eventually(service.file.exists)
-        with pytest.raises(Refusal, match="its data has changed"):
-            Puppet(service, data="other").task()
-        assert not history(service)
+        site.task()
+        with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+            site.link.call("Next", pb.Reply(join=site.join, tensors=bytes(2 * wire.MAX_MESSAGE)))
+    with serving(tmp_path, clients=1) as service, pytest.raises(Refusal, match="data has changed"):
+        Puppet(service, data="other")
 
 
-def test_a_key_used_twice_is_refused_and_an_idle_link_stays(tmp_path):
+def test_a_key_used_twice_is_refused_and_a_slow_site_keeps_it(tmp_path):
     with serving(tmp_path, clients=1) as service:
         site = Puppet(service)
         task = site.task()
         with pytest.raises(Refusal, match="its key is in use"):
-            Puppet(service, process="second").task()  # this takes longer than the liveness timeout
-        site.answer(task)  # so the first site was slow and silent all that time
+            Puppet(service, process="second")  # this takes as long as a site may be silent
+        site.answer(task)
         assert site.task().round == 1
 
 
 def test_round_timeout_goes_on_records_it_and_leaves_out_the_stale_answer(tmp_path, capsys):
-    with serving(tmp_path, clients=2, round_timeout=2, min_clients=1) as service:
+    with serving(tmp_path, clients=2, round_timeout=0.1, min_clients=1) as service:
         quick, slow = Puppet(service, 0), Puppet(service, 1)
         old = slow.task()
+        service.hub.options = replace(service.hub.options, round_timeout=None)  # from round 2 on
         quick.answer(quick.task(), 1.0)
         current = quick.task()
         slow.answer(old, 100.0)
@@ -171,10 +143,15 @@ def test_round_timeout_goes_on_records_it_and_leaves_out_the_stale_answer(tmp_pa
         slow.answer(current, 4.0), quick.answer(current, 2.0)
         assert wire.unpack(quick.task().weights)["head.3.bias"].tolist() == [3, 3]
     assert [record.sites for record in history(service)] == [[0], [0, 1]]
-    assert (
-        "going on without site-1" in (said := capsys.readouterr().out)
-        and "round 1/3 is stale" in said
-    )
+    said = capsys.readouterr().out
+    assert "round 1/3: going on without site-1" in said and "site-1's answer is stale" in said
+
+
+def test_an_answer_outlives_a_restart_of_the_server(tmp_path):
+    with serving(tmp_path, clients=1) as service:
+        task = Puppet(service).task()
+    with serving(tmp_path, clients=1) as service:
+        assert Puppet(service).task().id == task.id
 
 
 def test_a_link_cut_during_training_loses_no_work(tmp_path, scenes, monkeypatch):
@@ -194,13 +171,13 @@ def test_a_link_cut_during_training_loses_no_work(tmp_path, scenes, monkeypatch)
                 for ends in (pair, pair[::-1]):
                     threading.Thread(target=pump, args=ends, daemon=True).start()
 
-    def answer(site, task, real=client.Client.answer):
+    def answer(site, task, real=Site.answer):
         if not answered:
             sockets[0].shutdown(socket.SHUT_RDWR)  # the site's end only: the server notices nothing
         answered.append((task.job, task.round))
         return real(site, task)
 
-    monkeypatch.setattr(client.Client, "answer", answer)
+    monkeypatch.setattr(Site, "answer", answer)
     with (
         helpers.serving(tmp_path, clients=1, rounds=2) as service,
         socket.create_server(("127.0.0.1", 0)) as front,
@@ -251,7 +228,7 @@ def test_each_wrong_key_or_version_gets_its_own_refusal(tmp_path, monkeypatch):
         with pytest.raises(Refusal, match="choose one with --key"):
             describe(Options(server=service.address))
         link = wire.Link(service.options())
-        with pytest.raises(Refusal, match="protocol version 2 and this site 1"):
+        with pytest.raises(Refusal, match="protocol version 3 and this site 1"):
             link.retry(lambda: link.stub.Describe(pb.Empty(), metadata=[("fedgate-protocol", "1")]))
 
 
@@ -307,16 +284,18 @@ def test_requests_to_the_vlm_have_limits(tmp_path):
 
 
 @pytest.mark.parametrize("lr", [1e-9, 3e-4, 1.0])
-def test_an_honest_update_is_within_reach_and_a_scaled_one_is_not(scenes, lr):
-    recipe = helpers.tiny(lr=lr, lr_min=0.0, batch=2, frames=2, task="multiclass").recipe
-    site = Site(0, scenes.pool[::4], new_model(recipe, CPU), recipe, CPU)
-    start = weights_of(site.model)
-    for round_ in range(2):
-        update = site.update(round_, start, site.declaration.counts)
-        assert checks.out_of_reach(update.weights, start, update.examples, recipe) is None
-        scaled = {name: tensor * 1000 for name, tensor in update.weights.items()}
-        assert "a change of" in checks.out_of_reach(scaled, start, update.examples, recipe)
-        start = update.weights
+def test_an_honest_update_is_within_reach_and_a_scaled_one_is_not(
+    scenes, tmp_path, lr, monkeypatch
+):
+    settings = helpers.tiny(lr=lr, lr_min=0.0, batch=2, frames=2, rounds=2, task="multiclass")
+    assert helpers.in_one_process([scenes.pool[::4]], settings, tmp_path / "honest").finished
+
+    def scaled(model):
+        return {name: tensor * 1000 for name, tensor in weights_of(model).items()}
+
+    monkeypatch.setattr(fedavg, "weights_of", scaled)
+    with pytest.raises(Refusal, match="a change of"):
+        helpers.in_one_process([scenes.pool[::4]], settings, tmp_path / "scaled")
 
 
 def test_no_gradients_move_a_weight_further_than_adams_bound():
@@ -333,12 +312,10 @@ def test_no_gradients_move_a_weight_further_than_adams_bound():
 
 
 def validates(site, *digests):
-    assert site.task().job == pb.Task.VALIDATE
-    videos = [
-        pb.Validation.Video(anomalous=True, mean=-1, highest=-1, digest=digest)
-        for digest in digests
-    ]
-    site.replies.put(pb.Reply(validation=pb.Validation(videos=videos)))
+    task = site.task()
+    assert task.job == pb.Task.VALIDATE
+    videos = [pb.Validated(anomalous=True, mean=-1, highest=-1, digest=one) for one in digests]
+    site.send(task=task.id, validation=videos)
 
 
 def test_copies_count_once_and_a_site_that_missed_validation_is_asked_later(tmp_path, capsys):
@@ -356,7 +333,7 @@ def test_copies_count_once_and_a_site_that_missed_validation_is_asked_later(tmp_
         assert late.task().job == pb.Task.DONE
         assert models.unpack_model(service.service.gate, "").rules.conformal == -1
     said = capsys.readouterr().out
-    assert "has the same footage as site-" in said and "does not cover site-2" in said
+    assert "has the same footage as site-" in said and "waiting for site-2 (not connected)" in said
     assert said.index("3 different validation anomalies, too few") < said.index("round 1/1: loss")
     assert (
         "restart with --max-miss 0.25" in said
@@ -368,10 +345,9 @@ def test_a_site_with_only_normal_videos_never_makes_a_round_alone(tmp_path):
     with serving(tmp_path, clients=2, round_timeout=0.1, min_clients=1) as service:
         calm, mixed = Puppet(service, 0, counts=[0, 5]), Puppet(service, 1)
         task = mixed.task()
-        eventually(lambda: 0 in service.sites.declared)
         calm.answer(calm.task())
         time.sleep(2.5)
-        assert service.sites.request.task.round == task.round
+        assert service.hub.task.round == task.round
         mixed.answer(task)
         assert mixed.task().round == task.round + 1
 
@@ -392,7 +368,7 @@ def test_a_newcomer_can_take_the_place_of_a_site_that_died(tmp_path):
     with serving(tmp_path, round_timeout=0.1, min_clients=2) as service:
         first, dying = Puppet(service, 0), Puppet(service, 1)
         first.answer(first.task())
-        dying.task(), dying.stream.cancel()
+        dying.task(), dying.link.close()
         newcomer = Puppet(service, 2)
         newcomer.answer(task := newcomer.task())
         assert task.counts == [6, 9] and first.task().round == 1

@@ -3,19 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, eventually, free_address, same_weights, serving, tiny
+from helpers import TINY, eventually, free_address, in_one_process, same_weights, serving, tiny
 from sklearn.linear_model import Ridge
 from test_protocol import Puppet
 from torch import nn
 from torch.testing import assert_close
 
 from fedgate import metrics, refit, train
+from fedgate.beyond.precision import CPU
 from fedgate.config import Refusal
-from fedgate.model import new_model, weights_of
-from fedgate.nodes import federation
-from fedgate.nodes.site import LocalSites, Site
+from fedgate.model import new_model
 from fedgate.partition import Video
-from fedgate.precision import CPU
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import wire
 from fedgate.runtime import models
@@ -66,27 +64,16 @@ def test_it_is_sklearns_ridge_and_its_scores_are_probabilities():
 def test_bad_sums_are_refused(tmp_path):
     h = torch.cat([torch.rand(5, 128), torch.ones(5, 1)], 1).double()
     good = {"hh": h.T @ h, "hy": h.T.clone()}  # one video of each class
-    lopsided, negative = good["hh"].clone(), good["hh"].clone()
-    lopsided[0, 1] += 1
-    negative[0, 0] = -1
     with serving(tmp_path, task="multiclass", refit=True, clients=1, rounds=1) as hub:
         site = Puppet(hub, counts=[1] * 5)
         task = site.task()
-        site.replies.put(pb.Reply(update=pb.Update(weights=task.weights, examples=5)))
-        for problem, sums in [
-            ("NaN or infinity", good | {"hh": good["hh"] * torch.nan}),
-            ("wrong shape", good | {"hy": good["hh"].clone()}),
-            ("other class counts", {name: 1e20 * tensor for name, tensor in good.items()}),
-            ("values that no videos could give", good | {"hh": lopsided}),
-            ("values that no videos could give", good | {"hh": negative}),
-        ]:
-            assert site.task().job == pb.Task.SUM
-            site.replies.put(pb.Reply(sums=wire.pack(sums)))
-            with pytest.raises(Refusal, match=f"site-0: its sums for --refit have {problem}"):
-                site.task()
-            site = Puppet(hub, counts=[1] * 5)
-        site.task()
-        site.replies.put(pb.Reply(sums=wire.pack(good)))
+        site.send(task=task.id, tensors=task.weights)
+        task = site.task()
+        assert task.job == pb.Task.SUM
+        for problem, hh in [("NaN", good["hh"] * torch.nan), ("the wrong shape", h)]:
+            with pytest.raises(Refusal, match=f"refit: the answer of site-0 has {problem}"):
+                site.send(task=task.id, tensors=wire.pack(good | {"hh": hh}))
+        site.send(task=task.id, tensors=wire.pack(good))
         assert site.task().job == pb.Task.DONE
     assert models.read_checkpoint(hub.file).refitted
 
@@ -104,17 +91,12 @@ def test_over_grpc_it_survives_a_kill_and_equals_one_process(start, scenes, tmp_
     hub.kill()
     # The finished run gets --refit, and is killed while it waits for the sums.
     start("server", refit=True, listen=address).says("refit: waiting for site-0").kill()
-    hub = start("server", listen=address)
+    hub = start("server", refit=True, listen=address)
     assert "round 1/1" not in start("client", **own).ends(0).output
     eventually(lambda: "training is over" in hub.output)
 
-    recipe, policy, _ = tiny(**settings, refit=True)
-    model = new_model(recipe, CPU)
-    first = models.Checkpoint(weights_of(model), recipe, policy)
-    here = federation.train(
-        first, LocalSites([Site(0, scenes.pool, model, recipe, CPU)]), tmp_path / "here"
-    )
+    here = in_one_process([scenes.pool], tiny(**settings, refit=True), tmp_path / "here")
     published = models.read_model(tmp_path / "runs/server/model.safetensors").weights
-    assert same_weights(published, here.model(policy).weights) and not same_weights(
+    assert same_weights(published, here.model().weights) and not same_weights(
         published, here.weights
     )

@@ -1,13 +1,12 @@
 import json
 
-import numpy as np
 import pytest
 from pytest import approx
 
-from fedgate.config import Classes, Refusal
+from fedgate.config import Refusal
 from fedgate.experiment import predictions, report
 from fedgate.experiment.folder import Job
-from fedgate.systems import Predictions
+from fedgate.runtime.tables import as_csv
 
 HEADER = "video,label,predicted,sent,score_Anomaly,score_NormalVideos\n"
 GATE = (
@@ -60,10 +59,8 @@ def test_differences_are_paired_and_draws_report_the_worst(tmp_path):
 
 
 def test_names_stay_text(tmp_path):
-    names, zeros = ["=1+1", "@x", 'a,"b"\nc', "é"], np.zeros(4, int)
-    text = predictions.predictions_csv(
-        Predictions(names, Classes(["A", "B"]), zeros, zeros, zeros, np.ones((4, 2)))
-    )
+    rows = [[name, "A", "A", 0, 1, 0] for name in ["=1+1", "@x", 'a,"b"\nc', "é"]]
+    text = as_csv([["video", "label", "predicted", "sent", "score_A", "score_B"], *rows])
     (tmp_path / "p.csv").write_text(text, newline="")
     assert predictions.read(tmp_path / "p.csv").videos == ["'=1+1", "'@x", 'a,"b"\\nc', "é"]
     assert report.text("<b>|[a](b)\n*") == r"\<b\>\|\[a\](b) \*"
@@ -130,10 +127,7 @@ def test_the_interval_of_a_calibrated_gates_ece_holds_its_value(tmp_path):
 )
 def test_a_file_that_a_spreadsheet_saved_again_gives_the_same_predictions(tmp_path, resaved):
     (tmp_path / "a.csv").write_text(GATE), (tmp_path / "b.csv").write_text(resaved)
-    clean, again = (
-        predictions.predictions_csv(predictions.read(tmp_path / name))
-        for name in ("a.csv", "b.csv")
-    )
+    clean, again = (repr(predictions.read(tmp_path / name)) for name in ("a.csv", "b.csv"))
     assert clean == again
 
 

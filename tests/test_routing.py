@@ -5,12 +5,13 @@ from pytest import approx
 from sklearn.linear_model import LogisticRegression
 
 from fedgate import routing
-from fedgate.config import Refusal
+from fedgate.beyond import conformal, platt
 from fedgate.routing import Rules
+from fedgate.runtime import models
 
 
 def calibrate(rows, policy):
-    return routing.calibrate([routing.Validated(*row) for row in rows], policy)
+    return models.calibrate([models.Validated(*row) for row in rows], policy)
 
 
 def logit(p):
@@ -41,7 +42,7 @@ def test_the_papers_sensitive_rule_is_a_threshold_at_0_4525():
 @pytest.mark.parametrize("rule", ["fixed", "sensitive", "conformal"])
 def test_nan_is_never_kept(rule):
     with np.errstate(invalid="ignore"):
-        assert Rules(0.5, 1, 0, 1.2, 0.5, 0.69, 0.0).sends(rule, np.array([np.nan])).all()
+        assert Rules(0.5, 1.2, 0.5, 0.69, conformal=0.0).sends(rule, np.array([np.nan])).all()
 
 
 def test_temperature_agrees_with_sklearn():
@@ -53,7 +54,7 @@ def test_temperature_agrees_with_sklearn():
 def test_platt_agrees_with_sklearn():
     log_odds, anomalous = sample(1, 0.5, 1.5, 1000)
     fit = LogisticRegression(C=np.inf).fit(log_odds[:, None], anomalous)
-    assert routing.fit_platt(log_odds, anomalous) == approx(
+    assert platt.fit(log_odds, anomalous) == approx(
         (fit.coef_.item(), fit.intercept_.item()), abs=0.05
     )
 
@@ -74,7 +75,7 @@ def test_sensitive_rule_is_chosen_on_validation_and_misses_less():
 def test_conformal_rule_keeps_its_promise_by_simulation(count, max_miss):
     # With uniform scores, a threshold's miss rate is the threshold itself.
     draws = np.random.default_rng(count).random((10_000, count))
-    misses = np.array([routing.conformal_threshold(anomalies, max_miss) for anomalies in draws])
+    misses = np.array([conformal.threshold(anomalies, max_miss) for anomalies in draws])
     assert max_miss - 1 / (count + 1) < misses.mean() <= max_miss + 3 * misses.std() / 100
 
 
@@ -89,8 +90,8 @@ def test_conformal_rule_goes_by_the_highest_stretch():
 
 def test_too_few_anomalies_give_no_threshold():
     policy = tiny(max_miss=0.1)[1]
-    with pytest.raises(Refusal, match="at least 9 validation anomalies"):
-        calibrate([[1, 0, 0]] * 8 + [[0, 0, 0]] * 50, policy).require("conformal", policy)
+    assert not calibrate([[1, 0, 0]] * 8 + [[0, 0, 0]] * 50, policy).has("conformal")
+    assert "at least 9 validation anomalies" in str(models.lack("conformal", policy))
 
 
 def test_the_default_rule_never_keeps_what_the_gate_calls_an_anomaly():

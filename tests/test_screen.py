@@ -31,15 +31,15 @@ from PIL import Image, ImageDraw
 from pytest import approx
 
 import fedgate
-from fedgate.config import Options, Refusal
+from fedgate.beyond.precision import CPU
+from fedgate.config import Refusal
 from fedgate.footage import reader
 from fedgate.footage.listing import Source
 from fedgate.model import new_model
-from fedgate.precision import CPU
 from fedgate.proto import fedgate_pb2 as pb
-from fedgate.routing import Validated
 from fedgate.runtime import vlm_remote
-from fedgate.runtime.models import Checkpoint, RoundRecord
+from fedgate.runtime.models import Checkpoint, RoundRecord, Validated
+from fedgate.runtime.settings import Options
 from fedgate.screening import run as screen
 from fedgate.screening import sight
 from fedgate.screening.sight import blank_frames
@@ -83,10 +83,15 @@ def write_lamp_gate(folder):
     validation = [Validated(True, 0.5, 0.5)] * 3 + [Validated(False, -1, -1)] * 3
     history = [RoundRecord(0.1, [0])] * 3
     done = Checkpoint(
-        weights, recipe, history=history, validation=validation, validated_by=[0, 1, 2]
+        weights,
+        recipe,
+        tiny().policy,
+        history=history,
+        validation=validation,
+        validated_by=[0, 1, 2],
     )
     done.write(folder / "checkpoint.safetensors")
-    (folder / "model.safetensors").write_bytes(done.model(tiny().policy).pack())
+    (folder / "model.safetensors").write_bytes(done.model().pack())
     return folder
 
 

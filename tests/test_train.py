@@ -1,16 +1,20 @@
 import math
+import sys
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import textbook
 import torch
-from helpers import tiny
+from helpers import ROOT, tiny
 from pytest import approx
 from torch.testing import assert_close
 
-from fedgate import clips, gate, metrics, train
-from fedgate.config import configure
+from fedgate import clips, fedavg, gate, metrics, routing, systems, train, vlm
+from fedgate.beyond import augment, conformal
+from fedgate.beyond.precision import CPU
 from fedgate.model import new_model
-from fedgate.precision import CPU
+from fedgate.runtime.settings import configure
 
 PAPER = configure("paper")[0]
 
@@ -44,15 +48,12 @@ def test_the_defaults_are_the_papers():
 
 def test_windows_cover_every_video_and_pad_short_ones():
     for length in range(1, 170):
-        windows = list(clips.all_clips(iter(numbered(length)), PAPER))
         starts = sorted({*range(0, length - 38, 40), max(length - 39, 0)})
-        assert [span for span, _ in windows] == [
-            range(start, min(start + 39, length)) for start in starts
-        ]
-        for span, clip in windows:
-            assert clip[:, 0, 0, 0].tolist() == [
-                min(span.start + 2 * t, length - 1) for t in range(20)
-            ]
+        windows = clips.all_windows(length, PAPER)
+        assert windows == [range(start, min(start + 39, length)) for start in starts]
+        for start in starts:
+            expected = [min(start + 2 * t, length - 1) for t in range(20)]
+            assert clips.positions(length, start, PAPER).tolist() == expected
 
 
 def test_random_windows_reach_every_start():
@@ -115,11 +116,38 @@ def test_multiclass_loss_worked_example():
 
 
 def test_the_two_poolings():
-    windows = [gate.Window(range(n, n + 1), [0.0, 2.0]) for n in range(7)] + [
-        gate.Window(range(7, 8), [9.0, 1.0])
-    ]
-    assert gate.mean_log_odds(windows) == (7 * -2 + 8) / 8
-    assert gate.highest_log_odds(windows, tiny(segment=4).recipe) == (3 * -2 + 8) / 4
+    windows = np.array([[0.0, 2.0]] * 7 + [[9.0, 1.0]])
+    assert gate.log_odds(gate.mean_logits([windows])) == [(7 * -2 + 8) / 8]
+    assert conformal.highest(gate.log_odds(windows), 4) == (3 * -2 + 8) / 4
+
+
+def test_under_paper_no_addition_runs(scenes):
+    """Precision is this machine's choice, and no part of a preset."""
+    recipe, policy, _ = configure("paper", size=32, frames=2, rounds=1, epochs=1)
+    model, called = new_model(recipe, CPU), set()
+    test = systems.TestSet(scenes.test, recipe, policy)
+
+    def server(video, frames, offers):
+        def first_option(stills, questions):
+            return [np.eye(len(question.options))[0] for question in questions]
+
+        return systems.Answer(vlm.classify(first_option, None, offers, policy))
+
+    sys.setprofile(lambda frame, *_: called.add(Path(frame.f_code.co_filename)))
+    try:
+        trainer = train.Trainer(model, scenes.pool[::8], recipe, CPU)
+        fedavg.local_update(trainer, 0, model.state_dict(), [1, 1])
+        logits = gate.score_videos(model, scenes.test, recipe, CPU)
+        rules = routing.calibrate(gate.log_odds(gate.mean_logits(logits)), test.labels < 4, policy)
+        systems.binary_cnn(test, systems.Tested(logits, rules))
+        systems.hybrid(test, systems.Tested(logits, replace(rules, p_low=0)), "sensitive", server)
+    finally:
+        sys.setprofile(None)
+    assert ROOT / "vlm.py" in called
+    assert {file.name for file in called if file.parent.parent == ROOT} - {"test_train.py"} <= {
+        "precision.py",
+        "cache.py",
+    }
 
 
 def test_video_score_is_the_mean_of_all_its_windows(scenes):
@@ -131,7 +159,7 @@ def test_video_score_is_the_mean_of_all_its_windows(scenes):
     ]
     expected = torch.stack(each).mean(0)
     (windows,) = gate.score_videos(model, scenes.test[:1], recipe, CPU)
-    assert gate.mean_log_odds(windows) == approx((expected[0] - expected[1]).item(), abs=1e-6)
+    assert gate.log_odds(windows.mean(0)) == approx((expected[0] - expected[1]).item(), abs=1e-6)
 
 
 def test_centralized_training_learns_the_scenes_in_as_many_epochs(scenes, monkeypatch):
@@ -146,16 +174,14 @@ def test_centralized_training_learns_the_scenes_in_as_many_epochs(scenes, monkey
     model = new_model(recipe, CPU)
     pooled = train.Trainer(model, scenes.pool, recipe, CPU)
     losses = list(train.centralized(pooled, train.new_optimizer(model), range(recipe.rounds)))
-    logits = np.array(
-        [gate.mean_logits(w) for w in gate.score_videos(model, scenes.test, recipe, CPU)]
-    )
+    logits = gate.mean_logits(gate.score_videos(model, scenes.test, recipe, CPU))
     scores = torch.from_numpy(logits).softmax(1).numpy()
     assert epochs == list(range(10)) and losses[-1] < losses[0] / 2
     assert metrics.macro(metrics.class_auc(train.targets(scenes.test, recipe), scores)) > 0.9
 
 
 def test_an_events_score_does_not_depend_on_the_footage_around_it():
-    rng, recipe = np.random.default_rng(0), tiny(segment=4).recipe
+    rng = np.random.default_rng(0)
     for _ in range(100):
         event = rng.uniform(0, 5, 4)
         log_odds = [
@@ -163,15 +189,14 @@ def test_an_events_score_does_not_depend_on_the_footage_around_it():
             *event,
             *rng.uniform(-5, 0, rng.integers(30)),
         ]
-        windows = [gate.Window(range(n, n + 1), [value, 0.0]) for n, value in enumerate(log_odds)]
-        assert gate.highest_log_odds(windows, recipe) == approx(event.mean())
+        assert conformal.highest(np.array(log_odds), 4) == approx(event.mean())
 
 
 def test_jitter_keeps_a_still_scene_still_and_a_moving_one_moving():
     rng, scene = np.random.default_rng(0), torch.rand(1, 3, 64, 64)
     for _ in range(20):
-        assert clips.jitter(scene.expand(5, -1, -1, -1), rng).diff(dim=0).abs().mean() < 3 / 255
+        assert augment.jitter(scene.expand(5, -1, -1, -1), rng).diff(dim=0).abs().mean() < 3 / 255
         assert (
-            clips.jitter(torch.cat([scene, scene.roll(1, -1)]), rng).diff(dim=0).abs().mean()
+            augment.jitter(torch.cat([scene, scene.roll(1, -1)]), rng).diff(dim=0).abs().mean()
             > 30 / 255
         )

@@ -1,5 +1,7 @@
 """What earlier releases stored opens and goes on. Each of them writes it, from the git history."""
 
+import base64
+import hashlib
 import json
 import shutil
 import subprocess
@@ -106,7 +108,7 @@ def test_half_delivered_videos_go_on_and_nothing_is_sent_twice(release, start, t
         server = start(
             "server",
             root=release,
-            **TINY | {"vlm": http.url, "segment": 1},
+            **TINY | {"vlm": http.url, "segment": 1, "classes": ROOT / "ucf-crime.toml"},
             out=hub,
             listen=address,
         )
@@ -116,22 +118,25 @@ def test_half_delivered_videos_go_on_and_nothing_is_sent_twice(release, start, t
         )  # from b's second event on
         start("screen", cams, root=release, **site).ends(1)
         server.kill()
-    refused = images(http.requests[2])
+    *_, refused = (line["sha256"] for line in lines(out) if "sha256" in line)
     with model_server() as http:
         start("server", out=hub, listen=address, vlm=http.url).says("training is over")
         start("screen", cams, **site).says("2 classified").ends(0)
-    assert list(map(images, http.requests)) == [refused]
+    assert list(map(hashes, http.requests)) == [refused]
     assert not list((out / "outbox").iterdir())
     start("report", out=out).says("3 events. ").ends(0)
     assert [row["class"] for row in table(out / "events.csv")] == ["Violence"] * 3
 
 
-def images(request):
-    return [part for part in request["messages"][0]["content"] if "image_url" in part]
+def hashes(request):
+    parts = [part["image_url"] for part in request["messages"][0]["content"] if "image_url" in part]
+    return [
+        hashlib.sha256(base64.b64decode(part["url"].split(",")[1])).hexdigest() for part in parts
+    ]
 
 
 def as_format_1(hub):
     weights, notes = models.unpack((hub / "checkpoint.safetensors").read_bytes(), hub)
-    del notes["policy"], notes["recipe"]["jitter"]
+    del notes["policy"], notes["release"], notes["recipe"]["jitter"]
     notes |= {"format": 1, "validation": [row[:3] for row in notes["validation"]]}
     save_file(weights, hub / "checkpoint.safetensors", {"fedgate": json.dumps(notes)})

@@ -13,14 +13,15 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+from fedgate.beyond import asking
+from fedgate.beyond.precision import CPU
 from fedgate.config import SMALL_VLM, Refusal
 from fedgate.experiment import synthetic
-from fedgate.precision import CPU
 from fedgate.runtime import machine
 from fedgate.runtime.vlm_backend import Backend
 from fedgate.runtime.vlm_generative import qwen_input
 from fedgate.runtime.vlm_local import LocalVLM
-from fedgate.vlm import Question, Stills, choose_frames, question
+from fedgate.vlm import Question, Stills, even_frames, question
 
 SMOL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 POLICY = tiny()[1]
@@ -193,10 +194,9 @@ def test_the_two_prompts():
 
 
 def test_choosing_frames():
-    scores = np.repeat([0.0, 0.95], 40)
-    assert choose_frames(scores, tiny(vlm_frames=4)[1]) == approx([10, 30, 50, 70], abs=1)
-    assert choose_frames(np.ones(3), tiny(vlm_frames=8)[1]) == [0, 1, 2]
-    focused = choose_frames(scores, tiny(vlm_frames=21, vlm_focus=True)[1])
+    assert even_frames(80, tiny(vlm_frames=4)[1]) == approx([10, 30, 50, 70], abs=1)
+    assert even_frames(3, tiny(vlm_frames=8)[1]) == [0, 1, 2]
+    focused = asking.focus([range(40), range(40, 80)], np.array([0, 0.95]), 21)
     assert sum(frame < 40 for frame in focused) == 1
 
 

@@ -10,15 +10,14 @@ from helpers import TINY, model_server, serving, table, tiny
 from pytest import approx
 from test_vlm import CLASSES, QUESTIONS, footage
 
+from fedgate.beyond.precision import CPU
 from fedgate.config import Refusal
 from fedgate.experiment import answers, run
-from fedgate.precision import CPU
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import wire
 from fedgate.runtime.vlm_backend import Backend
 from fedgate.runtime.vlm_failure import Failure
 from fedgate.runtime.vlm_remote import RemoteVLM
-from fedgate.vlm import second_stage
 
 
 def backend(url, **settings):
@@ -38,13 +37,12 @@ def test_answers_are_kept_by_frames_prompt_and_model(tmp_path):
 
         def asks(video, question=1, **settings):
             before = len(http.requests)
-            answers.Answers(backend(http.url, **settings), tmp_path).ask(
-                video, [QUESTIONS[question]]
-            )
+            asked = answers.Answers([], tiny(vlm=http.url, out=tmp_path, **settings))
+            asked.ask(video, [QUESTIONS[question]])
             return len(http.requests) - before
 
         assert [asks(footage()), asks(footage())] == [1, 0]
-        next(tmp_path.iterdir()).write_text("[0.0, 0")  # cut off
+        next(tmp_path.glob("cache/*")).write_text("[0.0, 0")  # cut off
         assert [asks(footage()), asks(footage(1)), asks(footage(), 0)] == [1, 1, 1]
         http.model = "another"
         assert asks(footage()) == 1
@@ -171,7 +169,7 @@ def test_option_orders_cancel_a_favourite_letter_and_the_vlm_may_clear(tmp_path)
         def scores(letter, **settings):
             http.choice = {"message": {"content": letter}}
             _, policy, options = tiny(vlm=http.url, **settings)
-            return second_stage(Backend(policy, options, CPU).ask, footage(), policy).tolist()
+            return Backend(policy, options, CPU).second_stage(footage()).tolist()
 
         assert scores("A") == [1, 0, 0, 0, 0]
         assert scores("A", vlm_orders=2) == [0.5, 0.5, 0, 0, 0]

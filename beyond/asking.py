@@ -1,0 +1,24 @@
+"""--vlm-focus and --vlm-orders: which frames the VLM is shown, and how often it is asked."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy import ndarray
+
+
+def focus(windows: list[range], scores: ndarray, count: int) -> list[int]:
+    """This many frames, with more of them where the windows' scores are high."""
+    by_frame = np.zeros(windows[-1].stop)
+    for window, score in zip(windows, scores, strict=True):
+        by_frame[window] += score
+    weights = 1 + 20 * by_frame
+    quantiles = (np.arange(count) + 0.5) / count
+    return np.unique(np.searchsorted(weights.cumsum(), quantiles * weights.sum())).tolist()
+
+
+def in_orders(ask: Callable, offers: list[list[str]], orders: int) -> ndarray:  # (offers, C)
+    """Small models favour one letter, so each offer's answers are summed over rotations of its options."""
+    turns = [range(min(orders, len(offer))) for offer in offers]
+    rotated = [one[n:] + one[:n] for one, own in zip(offers, turns, strict=True) for n in own]
+    answers = iter(ask(rotated))
+    return np.array([sum(next(answers) for _ in own) for own in turns])
