@@ -43,6 +43,7 @@ class Answer(NamedTuple):
 
 
 # Shows the VLM these frames of a video, and offers it each of these lists of classes.
+# experiment/answers.py has the real one.
 SecondStage = Callable[[Video, list[int], list[list[str]]], Answer]
 
 
@@ -75,13 +76,15 @@ def multiclass_cnn(test: TestSet, model: Tested) -> Predictions:
     return Predictions(test.recipe.classes, test.labels, scores.argmax(1), sent, scores)
 
 
-def standalone_vlm(test: TestSet, server: SecondStage) -> Predictions:
+def standalone_vlm(test: TestSet, second_stage: SecondStage) -> Predictions:
     """System 5: every video is sent, and the VLM chooses among all classes."""
     classes = test.recipe.classes
     offers = [classes.names, vlm.hybrid_offer(test.policy)]  # the second is for the report's curves
     answers = []
     for video in tqdm(test.videos, "vlm", unit="video", delay=1, disable=None):
-        answers.append(server(video, vlm.even_frames(len(video.frames()), test.policy), offers))
+        answers.append(
+            second_stage(video, vlm.even_frames(len(video.frames()), test.policy), offers)
+        )
     predicted = metrics.most_likely(np.array([answer.probabilities[0] for answer in answers]))
     scores = metrics.one_hot(predicted, len(classes))
     return Predictions(
@@ -89,7 +92,7 @@ def standalone_vlm(test: TestSet, server: SecondStage) -> Predictions:
     )
 
 
-def hybrid(test: TestSet, model: Tested, rule: str, server: SecondStage) -> Predictions:
+def hybrid(test: TestSet, model: Tested, rule: str, second_stage: SecondStage) -> Predictions:
     """Systems 6 and 7: the gate keeps a video as normal, or sends it, and the VLM names the anomaly."""
     classes, policy = test.recipe.classes, test.policy
     log_odds = gate.log_odds(gate.mean_logits(model.logits))  # (N,)
@@ -101,7 +104,7 @@ def hybrid(test: TestSet, model: Tested, rule: str, server: SecondStage) -> Pred
         if policy.vlm_focus:  # an addition
             p = model.rules.score(gate.log_odds(model.logits[i]))
             chosen = asking.focus(clips.all_windows(length, test.recipe), p, policy.vlm_frames)
-        answers[i] = server(test.videos[i], chosen, [vlm.hybrid_offer(policy)])
+        answers[i] = second_stage(test.videos[i], chosen, [vlm.hybrid_offer(policy)])
     named = metrics.most_likely(np.array([answer.probabilities[0] for answer in answers]))
     predicted = np.where(sent, named, classes.normal)
     scores = metrics.proxy_scores(model.rules.score(log_odds), predicted, len(classes))

@@ -24,8 +24,14 @@ ALONE = SYSTEMS["c-binary"]  # a site alone trains as the centralized gate does,
 
 def compare(train: list[Video], test: list[Video], settings: Settings, **more: Any) -> None:
     """The whole experiment, on videos of your own. `run_systems` explains the other arguments."""
-    with storage.exclusive(settings.options.out):
-        run_systems(deal.draw_sites(train, settings), test, settings, **more)
+    vlm = settings.options.vlm if more.get("vlm") else "none"
+    options = replace(
+        settings.options, in_process=True, vlm=vlm
+    )  # only this process has the videos
+    with storage.exclusive(options.out):
+        run_systems(
+            deal.draw_sites(train, settings), test, settings._replace(options=options), **more
+        )
 
 
 def run_systems(
@@ -62,8 +68,8 @@ def run_systems(
     tested = {place: score(model_of(one, run), videos, one) for place, one in distinct.items()}
     tables = {}
     if vlm and "vlm" in choose_systems(options):
-        alone = systems.standalone_vlm(test, vlm)
-        tables[Job(0, "vlm").file("predictions")] = predictions.as_table(alone, test)
+        found = systems.standalone_vlm(test, vlm)
+        tables[Job(0, "vlm").file("predictions")] = predictions.as_table(found, test)
     for job, training in trainings.items():
         (task, _, rule), model = SYSTEMS.get(job.system, ALONE), tested[training.folder]
         if not model.rules.has(rule or "fixed"):
@@ -114,7 +120,8 @@ def plan(
         if job.system == "f-hybrid-sensitive" and sites:
             aside = [partition.set_aside(own, recipe.validation, recipe.seed)[1] for own in sites]
             kinds = {video.label == recipe.classes.normal for video in sum(aside, [])}
-            if len(kinds) < 2 and not models.calibrate([], settings.policy).has("sensitive"):
+            is_given = models.calibrate([], settings.policy).has("sensitive")
+            if len(kinds) < 2 and not is_given:
                 raise models.lack("sensitive", settings.policy)
 
     for draw, sites in enumerate(draws):

@@ -36,11 +36,8 @@ def own_settings(preset: str, given: dict[str, Any]) -> Settings:
         settings = configure(preset, stored, **given)
         require_same(given["model"], stored, values_of(*settings[:2]), FREE)
         return settings
-    for task in ("binary", "multiclass") if "trained" in given else ():
-        file = given["trained"] / task / "checkpoint.safetensors"
-        if file.exists():
-            return configure(preset, values_of(models.read_checkpoint(file).recipe), **given)
-    return configure(preset, **given)
+    folders = [given["trained"] / task for task in ("binary", "multiclass") if "trained" in given]
+    return configure(preset, next(filter(None, map(models.stored_settings, folders)), {}), **given)
 
 
 def run(preset: str, given: dict[str, Any]) -> None:

@@ -62,7 +62,7 @@ class Training:
         return options.out / "models" / f"{self.name}-{storage.fingerprint(self.origin)[:12]}"
 
     def finished(self) -> Checkpoint | None:
-        file = self.folder / "checkpoint.safetensors"
+        file = self.folder / models.CHECKPOINT
         stored = (
             replace(models.read_checkpoint(file), policy=self.settings.policy)
             if file.exists()
@@ -75,9 +75,13 @@ class Training:
                 )
             return None
         require_same(self.folder, asdict(stored.recipe), asdict(self.recipe))
-        for n, ours in self.declared.items() if self.is_given else ():
+        for n, ours in self.declared.items():
             theirs = stored.sites.get(n, Declaration([], ""))
-            if theirs.data != ours.data and (theirs.binds or theirs.counts != ours.counts):
+            if (
+                self.is_given
+                and theirs.data != ours.data
+                and (theirs.binds or theirs.counts != ours.counts)
+            ):
                 raise Refusal(
                     f"{file} had other videos: give the --data and --alpha of partition.py"
                 )
@@ -90,10 +94,10 @@ class Training:
         if not checkpoint:
             storage.write(self.folder / "origin.json", json.dumps(self.origin, indent=1))
             self.fit()
-            checkpoint = models.read_checkpoint(self.folder / "checkpoint.safetensors")
+            checkpoint = models.read_checkpoint(self.folder / models.CHECKPOINT)
         quality.describe(checkpoint)
         if not self.is_given:
-            storage.write(self.folder / "model.safetensors", checkpoint.model().pack())
+            storage.write(self.folder / models.MODEL, checkpoint.model().pack())
         return checkpoint
 
     def why(self) -> str:
@@ -133,12 +137,12 @@ class Training:
         sites = [
             Site(n, videos, recipe, hardware, self.network) for n, videos in enumerate(self.videos)
         ]
-        file, pooled = self.folder / "checkpoint.safetensors", self.pooled()
+        file, pooled = self.folder / models.CHECKPOINT, self.pooled()
         start = models.resume(file, pooled.model, recipe, policy)
         federation = Federation(start, file, LocalSites(sites), pooled.model)
         if not is_federated:
             federation.record(centralized_rounds(pooled, start))
-        federation.train()
+        federation.train()  # after centralized rounds, only validation is left
 
     def pooled(self) -> train.Trainer:
         """The sites' training videos together. Their validation videos stay aside."""

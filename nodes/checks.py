@@ -21,7 +21,7 @@ def declaration(join: pb.Join, recipe: Recipe) -> Declaration:
         raise Refusal(
             f"it declares {videos} training videos, and the limit is 1 to {wire.MAX_VIDEOS}"
         )
-    anomalies = [digest[:16] for digest in join.anomalies[: 2 * videos]]
+    anomalies = [digest[:16] for digest in join.anomalies]
     return Declaration(list(join.counts), join.data[:64], anomalies)
 
 
@@ -57,10 +57,10 @@ def within_reach(weights: Weights, start: Weights, steps: int, lr: float) -> Non
             )
 
 
-def validation(site: int, reply: pb.Reply, examples: int) -> list[Validated]:
+def validation(site: int, reply: pb.Reply) -> list[Validated]:
     rows = [
         Validated(v.anomalous, v.mean, v.highest, site, v.digest[:16]) for v in reply.validation
     ]
-    if len(rows) > 2 * examples or not all(math.isfinite(row.mean + row.highest) for row in rows):
-        raise Refusal("scores that are too many or not finite")
+    if not all(math.isfinite(row.mean + row.highest) for row in rows):
+        raise Refusal("scores that are not finite")
     return rows

@@ -31,6 +31,7 @@ class LocalSites:
         self.sites, self.declared = sites, {n: site.declaration for n, site in enumerate(sites)}
 
     def ask(self, task: pb.Task, read: Read) -> dict[int, Any]:
+        task.counts[:] = total_counts(self.declared)
         return {n: read(n, site.answer(task)) for n, site in enumerate(self.sites)}
 
 
@@ -53,18 +54,20 @@ class Federation:
         parameters = {name: weights[name] for name, _ in self.model.named_parameters()}
 
         def read(site: int, reply: pb.Reply) -> fedavg.Update:
-            trained, examples = checks.tensors(reply, weights), self.examples(site)
+            trained, examples = (
+                checks.tensors(reply, weights),
+                sum(self.sites.declared[site].counts),
+            )
             steps = recipe.epochs * math.ceil(examples / recipe.batch)
             checks.within_reach(trained, parameters, steps, recipe.lr)
             return fedavg.Update(site, trained, examples, reply.loss)
 
         task = pb.Task(job=pb.Task.TRAIN, round=round_, title=f"round {round_ + 1}/{recipe.rounds}")
-        return list(self.ask(task, weights, read).values())
+        return list(self.post(task, weights, read).values())
 
-    def ask(self, task: pb.Task, weights: Weights, read: Read) -> dict[int, Any]:
+    def post(self, task: pb.Task, weights: Weights, read: Read) -> dict[int, Any]:
         """Hand the task and the global weights to the sites, and return what `read` makes of each reply."""
         task.weights = packed = wire.pack(weights)
-        task.counts[:] = total_counts(self.sites.declared)
         # A sample of the bytes tells weights apart. After a restart it is the same, so no work is lost.
         task.id = f"{task.title} {zlib.crc32(packed[::97])}"
 
@@ -75,9 +78,6 @@ class Federation:
                 raise Refusal(f"{task.title}: the answer of site-{site} has {problem}") from None
 
         return self.sites.ask(task, checked)
-
-    def examples(self, site: int) -> int:
-        return sum(self.sites.declared[site].counts)
 
     def record(self, rounds: Iterator[fedavg.Round]) -> None:
         """Print each round and save it, of a centralized training too."""
@@ -108,7 +108,7 @@ class Federation:
             layer = refit.last_layer(self.model)
             like = refit.no_sums(last.weights[f"{layer}.weight"])._asdict()
             task = pb.Task(job=pb.Task.SUM, title="refit")
-            sums = self.ask(
+            sums = self.post(
                 task, last.weights, lambda _, reply: refit.Sums(**checks.tensors(reply, like))
             )
             self.checkpoint = replace(last, refitted=refit.fit(list(sums.values()), layer))
@@ -119,9 +119,7 @@ class Federation:
     def validate(self) -> None:
         """Add the videos of the sites that answer. Each counts once, however many sites hold it."""
         last, task = self.checkpoint, pb.Task(job=pb.Task.VALIDATE, title="validation")
-        by_site = self.ask(
-            task, last.weights, lambda n, reply: checks.validation(n, reply, self.examples(n))
-        )
+        by_site = self.post(task, last.weights, checks.validation)
         validation = list(last.validation or [])
         counted = {video.digest for video in validation}
         for video in (video for videos in by_site.values() for video in videos):

@@ -48,6 +48,7 @@ class Hub:
     def ask(self, task: pb.Task, read: Read) -> dict[int, Any]:
         """The sites' answers, in their order."""
         with self.changed:
+            task.counts[:] = total_counts(self.declared)
             self.task, self.read, self.answers = task, read, {}
             self.changed.notify_all()
             self.wait_for(self.answers, task.title)
@@ -55,7 +56,9 @@ class Hub:
             return dict(sorted(self.answers.items()))
 
     def wait_for(self, present: Collection[int], title: str) -> None:
-        """For all sites, or --min-clients after --round-timeout. Once training is over, for any one."""
+        """Until the calls' threads have put all sites into `present`, or --min-clients of them after
+        --round-timeout. Once training is over, any one will do.
+        """
         started, timeout = time.monotonic(), self.options.round_timeout or math.inf
         while len(present) < (1 if self.done else self.recipe.clients):
             self.watch()
@@ -89,6 +92,7 @@ class Hub:
         if self.holders.get(site) != reply.join.process:
             self.admit(site, reply.join)
         with self.changed:
+            self.changed.wait_for(lambda: self.task.id or not reply.task, 1)  # as after a restart
             task_id, read, answers = self.task.id, self.read, self.answers
         if reply.task and reply.task == task_id:
             answer = read(site, reply)  # the checks take time, so the lock is free meanwhile

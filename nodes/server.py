@@ -1,10 +1,10 @@
 """--role server: run the rounds, publish the model, and then serve the gate and the VLM."""
 
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from ..beyond.precision import CPU
-from ..config import Refusal
 from ..model import new_model
 from ..proto import fedgate_pb2_grpc as rpc
 from ..proto import wire
@@ -23,7 +23,7 @@ class Server:
 
     def __init__(self, settings: Settings) -> None:
         recipe, policy, options = settings
-        self.folder, file = options.out, options.out / "checkpoint.safetensors"
+        self.folder, file = options.out, options.out / models.CHECKPOINT
         model = new_model(recipe, CPU)
         checkpoint = models.resume(file, model, recipe, policy)
         self.hub = Hub(recipe, options, checkpoint.sites)
@@ -58,7 +58,7 @@ class Server:
     def serve(self) -> None:
         """For ever. A site that missed a gate's validation is asked when it comes back."""
         while True:
-            last, file = self.federation.checkpoint, self.folder / "model.safetensors"
+            last, file = self.federation.checkpoint, self.folder / models.MODEL
             packed = last.model().pack()
             storage.write(file, packed)
             quality.describe(last)
@@ -67,21 +67,15 @@ class Server:
                 last.validated_by if last.recipe.task == "binary" else self.hub.heard
             )
             say(f"training is over, and the model is in {file}: serving until stopped")
-            self.federation.validate()
+            self.federation.validate()  # waits until such a site answers
             self.federation.checkpoint.write(self.federation.file)
 
 
 def own_settings(preset: str, given: dict[str, Any]) -> Settings:
     """A run that has begun keeps its settings, whatever its preset means today."""
-    plain, out = configure(preset, **given), given["out"]
-    if not (out / "checkpoint.safetensors").exists():
-        return plain
-    checkpoint = models.read_checkpoint(out / "checkpoint.safetensors")
-    policy = checkpoint.policy if checkpoint.policy.descriptions else None  # format 1 has none
-    with suppress(Refusal, OSError):  # if the model is missing or damaged, it is made anew
-        policy = models.read_model(out / "model.safetensors").policy
-    settings = configure(preset, values_of(checkpoint.recipe, policy), **given)
-    require_same(out, values_of(checkpoint.recipe), values_of(settings.recipe))
+    out, stored = given["out"], models.stored_settings(given["out"])
+    plain, settings = configure(preset, **given), configure(preset, stored, **given)
+    require_same(out, stored, values_of(settings.recipe), free=asdict(settings.policy))
     kept = differences(values_of(*settings[:2]), values_of(*plain[:2]))
     if kept:
         say(f"{out} keeps its own settings: {'; '.join(kept)}")

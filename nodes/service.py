@@ -32,7 +32,6 @@ class Service(rpc.FedGateServicer):
         self.gate = b""  # the model's file, once training is over
         self.last_failure = ""
         self.queue = threading.Semaphore(wire.MAX_QUEUED)
-        self.vlm_lock = threading.Lock()  # the VLM takes one request at a time
         if backend:
             say(f"the VLM is {backend.model}")
             self.vlm_problem(fatal=Kind.THIS_SETUP)  # a model server may still come later
@@ -111,8 +110,7 @@ class Service(rpc.FedGateServicer):
             )
         try:
             check_stills(stills)
-            with self.vlm_lock:
-                probabilities = self.backend.second_stage(stills)
+            probabilities = self.backend.second_stage(stills)
         except Failure as failure:
             self.tell_operator(failure)
             return context.abort(STATUS[failure.kind], failure.cause)

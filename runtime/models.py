@@ -5,6 +5,7 @@ Both are safetensors files, with their notes as JSON under the metadata key "fed
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from ..routing import Rules
 from . import storage
 from .settings import build
 
+CHECKPOINT, MODEL = "checkpoint.safetensors", "model.safetensors"
 FORMAT = 2  # format 1 had no checksum, and is still read
 
 
@@ -178,6 +180,19 @@ def read_checkpoint(path: Path) -> Checkpoint:
         state=under("optimizer/"),
         refitted=under("refitted/"),
     )
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """Those of the training in this folder, if there is one. Its model has the latest policy."""
+    if not (folder / CHECKPOINT).exists():
+        return {}
+    checkpoint = read_checkpoint(folder / CHECKPOINT)
+    policy = checkpoint.policy
+    with suppress(Refusal, OSError):  # if the model is missing or damaged, it is made anew
+        policy = read_model(folder / MODEL).policy
+    return asdict(checkpoint.recipe) | (
+        asdict(policy) if policy.descriptions else {}
+    )  # format 1 has none
 
 
 def read_model(path: Path) -> SavedModel:

@@ -94,10 +94,10 @@ def configure(preset: str, stored: dict[str, Any] | None = None, **given: Any) -
         raise Refusal("--round-timeout and --min-clients go together: give both or neither")
     if (options.min_clients or 0) > recipe.clients:
         raise Refusal(f"--min-clients is above --clients {recipe.clients}: lower it")
-    if options.model and (options.server or options.trained or options.sites or options.draws > 1):
-        raise Refusal(
-            "--model is a finished gate: leave out --server, --trained, --sites and --draws"
-        )
+    if options.draws > 1 and (options.model or options.trained):
+        raise Refusal("--model and --trained give one draw: leave out --draws")
+    if options.model and (options.server or options.trained or options.sites):
+        raise Refusal("--model is a finished gate: leave out --server, --trained and --sites")
     return Settings(recipe, policy, options)
 
 

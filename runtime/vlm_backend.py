@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -36,6 +37,7 @@ def as_failure() -> Iterator[None]:
 class Backend:
     def __init__(self, policy: Policy, options: Options, hardware: Hardware) -> None:
         self.policy, self.has_answered = policy, False
+        self.lock = threading.Lock()  # the VLM takes one request at a time
         self.model: RemoteVLM | LocalVLM
         if "://" in options.vlm:
             self.model = RemoteVLM(options.vlm, options.vlm_model)
@@ -62,7 +64,7 @@ class Backend:
         return vlm.classify(self.ask, stills, [vlm.hybrid_offer(self.policy)], self.policy)[0]
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
-        with as_failure():
+        with self.lock, as_failure():
             answers = self.model.ask(stills, questions)
         if not all(math.isfinite(sum(answer)) for answer in answers):
             raise Failure(Kind.THIS_VIDEO, "the VLM's probabilities are NaN")

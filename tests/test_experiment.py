@@ -311,3 +311,9 @@ def test_refusals_come_before_training(experiment, tmp_path, changes, message):
     with model_server() as http, pytest.raises(Refusal, match=message):
         experiment(**{"vlm": http.url} | changes)
     assert not (tmp_path / "out/models").exists()
+
+
+def test_trained_models_keep_their_classes_and_their_policy(tmp_path):
+    stored = tiny(classes=ROOT / "examples/fights.toml", platt=True)
+    models.Checkpoint({}, *stored[:2]).write(tmp_path / "binary/checkpoint.safetensors")
+    assert run.own_settings("paper", {"trained": tmp_path})[:2] == stored[:2]
