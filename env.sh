@@ -46,7 +46,7 @@ print(*toml["project"]["dependencies"], *(package for name in sys.argv[2:] for p
     [ "$status" -gt 128 ] || rm "$venv/unfinished"
     if [ "$status" != 0 ]; then
         echo "error: pip could not install the packages: see above, and run again." \
-            "The locked torch needs Linux, Windows, or macOS 14 on Apple silicon." >&2
+            "This needs Linux, WSL on Windows, or macOS 14 on Apple silicon." >&2
         exit 1
     fi
     for extra in "$@"; do echo "$stamp" >"$venv/ready-$extra"; done

@@ -39,7 +39,7 @@ class Tested(NamedTuple):
 
 class Answer(NamedTuple):
     probabilities: ndarray  # (offers, C); all 0 if the VLM failed
-    bytes_sent: int = 0
+    bytes_sent: int | None = 0  # None if that is not known
 
 
 # Shows the VLM these frames of a video, and offers it each of these lists of classes.

@@ -1,15 +1,17 @@
 """The study on UCF-Crime's I3D features, through examples/features.py. Each part prints Markdown.
 
-python bench/ucf.py settings DIR   the head's settings and the penalty, on a fifth of the training split
-python bench/ucf.py study DIR      ten draws at each alpha, on the official test split; draws docs/alpha.png
+python bench/ucf.py settings DIR        the head's settings and the penalty, on a fifth of the training split
+python bench/ucf.py study DIR ANSWERS   30 draws on the official test split; draws docs/hybrids.png
+
+ANSWERS is the folder that bench/answers.py writes.
 """
 
 import json
-import os
 import shutil
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
@@ -23,10 +25,13 @@ from matplotlib.figure import Figure
 from fedgate import gate, metrics, partition, refit, train
 from fedgate.beyond.precision import CPU
 from fedgate.config import ANOMALY
+from fedgate.experiment import predictions, report
 from fedgate.runtime.settings import configure
 
 OUT = Path("runs/ucf")
-ALPHAS, DRAWS = [0.1, 0.3, 1, 3, 10], range(10)
+DRAWS = range(30)
+VLMS = ["Qwen2.5-VL-7B", "NVILA-8B", "Gemma-3-4B", "VideoLLaMA3-7B", "LLaVA-Video-7B"]
+HYBRIDS = ["c-hybrid", "f-hybrid", "f-hybrid-sensitive"]
 CANDIDATES = [{}, {"batch": 16}, {"batch": 64}, {"lr": 1e-4}, {"lr": 1e-3}]
 PENALTIES = [0.01, 0.1, 1, 10]
 
@@ -68,84 +73,82 @@ def settings(root):
     table(["settings", "gate AUC", *(f"F1, penalty {penalty}" for penalty in PENALTIES)], rows)
 
 
-def one_draw(root, alpha, seed):
-    """Figures by "variant system figure". The variants share a folder, so --refit trains nothing again."""
-    out = OUT / f"{alpha}-{seed}"
-    shutil.rmtree(out, ignore_errors=True)
-    more = ",c-multi" if alpha == 0.3 else ""
+def one_draw(root, answers, seed):
+    """Figures by "variant system figure". The variants share a folder, so each model is trained once."""
+    out = OUT / str(seed)
     variants = {
-        "local": {"class_weights": "local", "systems": "f-multi,f-binary"},
-        "global": {"systems": "f-multi,f-binary" + (more and ",c-multi,c-binary,alone")},
-        "refit": {"refit": True, "systems": "f-multi" + more},
+        "local": {"class_weights": "local", "systems": "f-multi"},
+        "global": {"systems": "c-binary,f-binary,c-multi,f-multi,alone"},
+        "refit": {"refit": True, "systems": "c-multi,f-multi"},
     }
+    for vlm in VLMS:
+        variants[vlm] = {"answers": answers / f"{vlm}.csv", "systems": ",".join(["vlm", *HYBRIDS])}
     figures = {}
     for variant, given in variants.items():
-        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-            features.run(root, out=out, alpha=alpha, seed=seed, **given)
-        for system, result in json.loads((out / "results.json").read_text())["systems"].items():
-            figures |= {
-                f"{variant} {system} {name}": result.get(name)
-                for name in ("f1", "auc", "frame_auc")
-            }
-    if alpha == 0.3:
-        largest = np.argmax(json.loads((out / "run.json").read_text())["site_sizes"][0])
-        for name in ("auc", "frame_auc"):
-            alone = [figures[f"global site-{n}-binary {name}"] for n in range(3)]
-            figures |= {
-                f"alone mean {name}": np.mean(alone),
-                f"alone largest {name}": alone[largest],
-            }
+        # This study's spread is that of its draws, so the reports' intervals and pictures can wait.
+        with redirect_stdout(None), mock.patch.object(report, "build"):
+            features.run(root, out=out, seed=seed, **given)
+        for file in (out / "predictions").iterdir():
+            p = predictions.read(file)
+            summary = metrics.summary(p.label, p.predicted, p.sent, p.scores, len(p.classes) == 2)
+            figures |= {f"{variant} {file.stem} {name}": summary[name] for name in summary}
+        for _, system, auc in json.loads((out / "run.json").read_text())["frame_auc"]:
+            figures[f"{variant} {system} frame_auc"] = auc
+    for name in ("auc", "frame_auc"):
+        alone = [figures[f"global site-{n}-binary {name}"] for n in range(3)]
+        figures[f"global alone {name}"] = np.mean(alone)
+    shutil.rmtree(out)
     return figures
 
 
 def draw_figure(found):
     figure = Figure((9.5, 3.9), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    curves = [
-        (left, "local f-multi f1", "each site's own class weights", "C3"),
-        (left, "global f-multi f1", "class weights from all sites", "C0"),
-        (left, "refit f-multi f1", "that, with --refit", "C2"),
-        (right, "local f-binary auc", "each site's own class weights", "C3"),
-        (right, "global f-binary auc", "class weights from all sites", "C0"),
+    titles = {
+        VLMS[0]: f"{VLMS[0]}, shown each incident cut out",
+        VLMS[-1]: f"{VLMS[-1]}, shown whole videos",
+    }
+    for axes, vlm in zip(figure.subplots(1, 2, sharey=True), titles, strict=True):
+        points = {"f-multi with --refit": "refit f-multi", "VLM alone": f"{vlm} vlm"}
+        for label, key in (points | {system: f"{vlm} {system}" for system in HYBRIDS}).items():
+            sent, f1 = found[f"{key} sent"], found[f"{key} f1"]
+            (dots,) = axes.plot(100 * sent, f1, ".", alpha=0.3)
+            axes.plot(
+                100 * sent.mean(),
+                f1.mean(),
+                "o",
+                color=dots.get_color(),
+                mec="k",
+                ms=8,
+                label=label,
+            )
+        axes.plot(51.4, 0.503, "k*", markersize=11, label="the paper's f-hybrid, on pixels")
+        axes.set(title=titles[vlm], xlabel="test videos sent, %", ylim=(0.35, 0.65))
+    figure.axes[0].set_ylabel("F1-macro, five classes")
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=6, fontsize=8
+    )
+    figure.suptitle(
+        f"UCF-Crime's test split, gates on I3D features: {len(DRAWS)} draws and their mean"
+    )
+    figure.savefig(ROOT / "docs/hybrids.png", dpi=110)
+
+
+def study(root, answers):
+    draws = in_parallel(one_draw, [(root, answers, seed) for seed in DRAWS])
+    (OUT / "figures.json").write_text(json.dumps(draws))
+    found = {key: np.array([draw[key] for draw in draws]) for key in draws[0]}
+    rows = [
+        [key, values.mean(), values.std(ddof=1), np.median(values), values.min(), values.max()]
+        for key, values in found.items()
+        if key.endswith(("f1", "auc", "sent", "fnr")) and " site-" not in key
     ]
-    for axes, key, label, colour in curves:
-        # (alphas, draws)
-        values = np.array([[draw[key] for draw in found[alpha]] for alpha in ALPHAS])
-        axes.plot(ALPHAS, values.mean(1), "o-", color=colour, label=label)
-        axes.fill_between(
-            ALPHAS, values.min(1), values.max(1), color=colour, alpha=0.15, linewidth=0
-        )
-    for axes, key in ((left, "refit c-multi f1"), (right, "global c-binary auc")):
-        label = "centralized, with --refit" if axes is left else "centralized"
-        axes.axhline(
-            np.mean([draw[key] for draw in found[0.3]]), color="grey", linestyle="--", label=label
-        )
-        axes.set(xscale="log", xlabel="Dirichlet alpha (small: the sites differ most)")
-        axes.set_xticks(ALPHAS, map(str, ALPHAS))
-    left.plot(0.3, 0.048, "k*", markersize=10, label="the paper, with LiteCNN3D")
-    left.set(title="Federated multiclass: F1-macro", ylim=(0, 0.6))
-    right.set(title="Federated gate: video AUC", ylim=(0.5, 1))
-    left.legend(loc="lower right", fontsize=8)
-    right.legend(loc="lower right", fontsize=8)
-    figure.suptitle("All of UCF-Crime, on I3D features, not LiteCNN3D: mean and range of 10 draws")
-    figure.savefig(ROOT / "docs/alpha.png", dpi=110)
-
-
-def study(root):
-    jobs = [(root, alpha, seed) for alpha in ALPHAS for seed in DRAWS]
-    draws = iter(in_parallel(one_draw, jobs))
-    found = {alpha: [next(draws) for _ in DRAWS] for alpha in ALPHAS}
-    (OUT / "figures.json").write_text(json.dumps(found))
-    rows = []
-    for key, value in found[0.3][0].items():
-        if value is not None and " site-" not in key:
-            values = [draw[key] for draw in found[0.3]]
-            rows.append([key, np.mean(values), min(values), max(values)])
-    table(["at alpha 0.3", "mean", "least", "most"], rows)
+    table(["figure", "mean", "sd", "median", "least", "most"], rows)
+    always_normal = 2 * 150 / (290 + 150) / 5
+    print(f"\n{np.sum(found['local f-multi f1'] < always_normal)} draws fall below always normal")
     draw_figure(found)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in ("settings", "study"):
+    if (*sys.argv[1:2], len(sys.argv)) not in [("settings", 3), ("study", 4)]:
         sys.exit(__doc__)
-    {"settings": settings, "study": study}[sys.argv[1]](Path(sys.argv[2]))
+    {"settings": settings, "study": study}[sys.argv[1]](*map(Path, sys.argv[2:]))

@@ -1,8 +1,9 @@
-"""The paper's four trainings on all of UCF-Crime, with a small head on I3D features for LiteCNN3D.
+"""The paper's systems on all of UCF-Crime, with a small head on I3D features for LiteCNN3D.
 
     git clone https://github.com/annakosovskaya/crime_detection
     python examples/features.py crime_detection/UCF-Crime --out runs/features --refit
 
+With --answers, a VLM's recorded answers are the second stage, and all seven systems run.
 It also shows how to bring your own model and data: make `Video`s and a network, and call `compare`.
 """
 
@@ -10,6 +11,7 @@ import argparse
 import hashlib
 import re
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,17 +24,19 @@ from torch import Tensor, nn
 from fedgate import metrics
 from fedgate.config import Recipe, Refusal
 from fedgate.experiment.compare import compare
+from fedgate.experiment.predictions import read_columns
 from fedgate.footage.dataset import class_of
 from fedgate.partition import Video, class_counts
 from fedgate.runtime import command
 from fedgate.runtime.settings import configure
 from fedgate.runtime.storage import read_text
+from fedgate.systems import Answer, SecondStage
 
 SEGMENTS, WIDTH, FPS = 32, 1024, 30
 TRAINING_VIDEOS = [70, 401, 212, 127, 800]
 # A clip is one of a video's segments. The rest was chosen on videos set aside from the training split.
 SETTINGS = {"frames": 1, "stride": 1, "batch": 32, "lr": 3e-4, "validation": 0.1}
-MACHINE = {"vlm": "none", "in_process": True, "device": "cpu", "precision": "float32", "threads": 1}
+MACHINE = {"in_process": True, "device": "cpu", "precision": "float32", "threads": 1}
 
 
 class HeadOnI3DFeatures(nn.Module):
@@ -124,8 +128,42 @@ def frame_auc(
     return metrics.auc(np.concatenate(is_anomalous), np.concatenate(scores))
 
 
-def run(root: Path, **given: Any) -> None:
-    settings = configure("paper", **SETTINGS | MACHINE | given)
+def recorded(file: Path, test: list[Video], classes: list[str]) -> SecondStage:
+    """From the columns `video` and `prob_<Class>`. A row of zeros means that the VLM gave no answer."""
+    columns = {heading.lower(): cells for heading, cells in read_columns(file).items()}
+    rows = {re.sub(r"^.*/|\.mp4$", "", video): row for row, video in enumerate(columns["video"])}
+    missing = [
+        f"the column prob_{name}" for name in classes if f"prob_{name.lower()}" not in columns
+    ]
+    missing += [f"the video {video.name}" for video in test if video.name not in rows]
+    if missing:
+        raise Refusal(f"{file} lacks {missing[0]}: add it")
+
+    def probability(video: str, name: str) -> float:
+        cell = columns[f"prob_{name.lower()}"][rows[video]]
+        with suppress(ValueError):
+            if 0 <= float(cell.replace(",", ".")) <= 1:
+                return float(cell.replace(",", "."))
+        raise Refusal(f"{file}: prob_{name} of {video} is {cell!r}: give a number from 0 to 1")
+
+    table = {one.name: np.array([probability(one.name, name) for name in classes]) for one in test}
+    for video, row in table.items():
+        if row.any() and abs(row.sum() - 1) > 0.03:
+            raise Refusal(
+                f"{file}: the probabilities of {video} sum to {row.sum():.3g}: make that 1"
+            )
+
+    def answer(video: Video, frames: list[int], offers: list[list[str]]) -> Answer:
+        offered = np.array([table[video.name] * np.isin(classes, offer) for offer in offers])
+        total = offered.sum(1, keepdims=True)  # (offers, 1)
+        return Answer(offered / np.where(total > 0, total, 1), bytes_sent=None)
+
+    return answer
+
+
+def run(root: Path, answers: Path | None = None, **given: Any) -> None:
+    vlm = {"vlm": f"the recorded answers in {answers}" if answers else "none"}
+    settings = configure("paper", **SETTINGS | MACHINE | vlm | given)
     annotations = read_annotations(root)
     train, test = read_videos(root, annotations, settings.recipe)
     compare(
@@ -134,6 +172,7 @@ def run(root: Path, **given: Any) -> None:
         settings,
         data=f"I3D features in {root}",
         network=HeadOnI3DFeatures,
+        vlm=recorded(answers, test, settings.recipe.classes.names) if answers else None,
         notes=missing_videos(train, settings.recipe),
         frame_auc=partial(frame_auc, test, annotations),
     )
@@ -161,6 +200,7 @@ if __name__ == "__main__":
         "root", type=Path, metavar="DIR", help="the folder with all_rgbs and the two test lists"
     )
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--answers", type=Path, metavar="FILE", help="as predictions/vlm.csv")
     for name in ("draws", "seed", "alpha", "class_weights", "refit", "systems"):
         command.add_flag(parser, command.FLAGS[name])
     with command.one_line_errors():

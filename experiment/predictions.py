@@ -1,6 +1,8 @@
 """A system's predictions as a CSV file, and the scores of its windows as another."""
 
 from dataclasses import dataclass
+from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +69,8 @@ def other_rules(model: Tested, segment: int) -> dict[str, ndarray]:
 
 
 def vlm_columns(p: Predictions, model: Tested | None) -> dict[str, ndarray]:
-    columns = {"bytes_sent": np.array([answer.bytes_sent for answer in p.answers])}
+    sizes = [answer.bytes_sent for answer in p.answers]
+    columns = {} if None in sizes else {"bytes_sent": np.array(sizes)}
     own = np.array([answer.probabilities[0] for answer in p.answers])  # (N, C)
     if model:  # like the paper's proxy scores, but the gate's score is shared as the VLM says
         score = model.rules.score(gate.log_odds(gate.mean_logits(model.logits)))
@@ -101,12 +104,12 @@ def windows_table(test: TestSet, model: Tested, is_gate: bool) -> str:
     return tables.as_csv(rows)
 
 
-def read_columns(file: Path) -> dict[str, list[str]]:
+def read_columns(file: Path, *headings: str) -> dict[str, list[str]]:
     """The cells under each heading, with the rows sorted by video."""
-    table = tables.read_rows(read_text(file), {"video", "label", "predicted", "sent"}, file)
+    table = tables.read_rows(read_text(file), {"video", *headings}, file)
     if len(table) < 2:
         raise Refusal(
-            f"{file} needs the header video,label,predicted,sent,score_<Class>,... and a row a video"
+            f"{file} needs the header {','.join(['video', *headings])},... and a row a video"
         )
     header, *rows = table
     while not header[-1]:  # a spreadsheet pads its rows
@@ -123,12 +126,15 @@ def read_columns(file: Path) -> dict[str, list[str]]:
             + underscore
             + (rest if kind.lower() in ("score", "prob") else rest.lower())
         )
-    rows.sort(key=lambda row: row[header.index("video")])
+    rows.sort(key=itemgetter(header.index("video")))
+    for one, other in pairwise(row[header.index("video")] for row in rows):
+        if one == other:
+            raise Refusal(f"{file} has a video twice, {one}: keep one row for each")
     return {name: [row[i] for row in rows] for i, name in enumerate(header)}
 
 
 def read(file: Path) -> Table:
-    columns = read_columns(file)
+    columns = read_columns(file, "label", "predicted", "sent")
     names = [name.removeprefix("score_") for name in columns if name.startswith("score_")]
     spelling = {
         name.lower(): name
@@ -141,8 +147,6 @@ def read(file: Path) -> Table:
     columns = {heading.lower(): cells for heading, cells in columns.items()}
     if len(names) < 2:
         raise Refusal(f"{file} needs a column score_<Class> for each class")
-    if len(set(columns["video"])) < len(columns["video"]):
-        raise Refusal(f"{file} has a video twice: keep one row for each")
 
     def indices(name: str, allowed: list[str]) -> ndarray:
         places = {value.lower(): place for place, value in enumerate(allowed)}

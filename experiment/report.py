@@ -58,7 +58,7 @@ def unlabelled(systems: dict[str, dict]) -> str:
         for name, result in systems.items()
         if result.get("no_label")
     ]
-    remedy = "They count as wrong. The same command asks again for those alone."
+    remedy = "They count as wrong. If it failed, the same command asks again for those alone."
     return f"The VLM gave no label for some videos: {', '.join(counts)}. {remedy}" if counts else ""
 
 

@@ -51,9 +51,9 @@ def describe(system: str, p: Table) -> dict:
     )
     result["class_auc"] = dict(zip(names, metrics.class_auc(p.label, p.scores), strict=True))
     if "bytes_sent" in p.more:
-        result["no_label"] = int(np.sum(p.predicted == metrics.NO_LABEL))
         result["bytes_sent"] = int(p.more["bytes_sent"].sum())
     if p.probabilities is not None:
+        result["no_label"] = int(np.sum(p.predicted == metrics.NO_LABEL))
         result["auc_vlm"] = metrics.macro(metrics.class_auc(p.label, p.probabilities))
     if "sent_conformal" in p.more:
         result["conformal"] = default_rule(p)

@@ -32,7 +32,8 @@ def hardware(options: Options) -> Hardware:
 def choose_device(name: str) -> torch.device:
     gpus = [f"cuda:{n}" for n in range(torch.cuda.device_count())]
     present = ["cuda", *gpus] if gpus else []
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    # auto takes the first. It is never Apple's GPU, where torch does not test its 3D layers.
+    present += ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
     if name not in ("auto", *present):
         raise Refusal(f"--device {name} is not on this machine: choose from {', '.join(present)}")
     device = torch.device(present[0] if name == "auto" else name)

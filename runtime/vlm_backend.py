@@ -36,7 +36,7 @@ def as_failure() -> Iterator[None]:
 
 class Backend:
     def __init__(self, policy: Policy, options: Options, hardware: Hardware) -> None:
-        self.policy, self.has_answered = policy, False
+        self.policy, self.trial = policy, ""
         self.lock = threading.Lock()  # the VLM takes one request at a time
         self.model: RemoteVLM | LocalVLM
         if "://" in options.vlm:
@@ -51,14 +51,15 @@ class Backend:
         try:
             with as_failure():
                 identity = self.model.identity()
-            if not self.has_answered:
-                self.second_stage(trial_stills(self.policy))
-                self.has_answered = True
+            # Its answer tells two models of one name apart.
+            self.trial = self.trial or " ".join(
+                f"{p:.0e}" for p in self.second_stage(trial_stills(self.policy))
+            )
         except Failure as failure:
             if failure.kind is Kind.THIS_VIDEO:  # no video was at fault
                 failure.kind = Kind.THIS_SETUP
             raise
-        return identity
+        return f"{identity} {self.trial}"
 
     def second_stage(self, stills: Stills) -> ndarray:  # (C,)
         return vlm.classify(self.ask, stills, [vlm.hybrid_offer(self.policy)], self.policy)[0]

@@ -3,8 +3,6 @@
 Their processors need torchvision, and by default drop frames, so the same inputs are built here.
 """
 
-import json
-from pathlib import Path
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
@@ -17,36 +15,22 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
 from ..vlm import Question
 
-# Of a whole video, if its files give none.
-QWEN_PIXELS = {
-    "shortest_edge": 4096,
-    "longest_edge": 25_165_824,
-}
+QWEN_TOKENS = 128, 768  # of a pair of frames, at least and at most, as in Qwen's own qwen-vl-utils
 
 
 def qwen_input(
-    images: list[Image.Image], seconds: list[float], config: Any, pixels: dict[str, int]
+    images: list[Image.Image], seconds: list[float], config: Any
 ) -> tuple[str, dict[str, Tensor]]:
     """Native video: frames in pairs, each pair after its time, in patches that merge 2 x 2 into tokens."""
     if len(images) % 2:
         images, seconds = [*images, images[-1]], [*seconds, seconds[-1]]
     patch, merge = config.vision_config.patch_size, config.vision_config.spatial_merge_size
     token = patch * merge  # pixels a side
-    first = images[0]
-    size = smart_resize(
-        len(images),
-        first.height,
-        first.width,
-        2,
-        token,
-        pixels["shortest_edge"],
-        pixels["longest_edge"],
-    )
-    frames = [torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] for image in images]
-    video = torch.cat(
-        [F.interpolate(frame, size, mode="bicubic", antialias=True) for frame in frames]
-    )
-    video = video / 127.5 - 1  # (frames, 3, height, width)
+    least, most = (2 * tokens * token**2 for tokens in QWEN_TOKENS)  # pixels of a pair
+    size = smart_resize(2, images[0].height, images[0].width, 2, token, least, most)
+    frames = [torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float() for image in images]
+    video = torch.cat([F.interpolate(one, size, mode="bicubic", antialias=True) for one in frames])
+    video = video.round().clamp(0, 255) / 127.5 - 1  # (frames, 3, height, width)
 
     pairs, rows, columns = len(images) // 2, size[0] // token, size[1] // token
     patches = video.reshape(pairs, 2, 3, rows, merge, patch, columns, merge, patch)
@@ -75,18 +59,10 @@ def smol_input(
 
 
 class Generative:
-    def __init__(self, network: Any, tokenizer: Any, folder: Path, side: int) -> None:
-        self.network, self.tokenizer, self.config, self.side = (
-            network,
-            tokenizer,
-            network.config,
-            side,
-        )
-        self.is_qwen = self.config.model_type == "qwen3_vl"
-        file = folder / "video_preprocessor_config.json"
-        self.pixels = (
-            json.loads(file.read_bytes())["size"] if self.is_qwen and file.exists() else QWEN_PIXELS
-        )
+    def __init__(self, network: Any, tokenizer: Any, side: int) -> None:
+        self.network, self.tokenizer, self.side = network, tokenizer, side
+        self.config = network.config
+        self.is_qwen = self.config.model_type.startswith("qwen3_vl")
 
     def tokens(self, text: str) -> list[int]:
         chat = [{"role": "user", "content": [{"type": "text", "text": text}]}]
@@ -103,7 +79,7 @@ class Generative:
     ) -> tuple[dict, list]:
         """The input up to the last visual token, which all questions share, and each one's own tokens."""
         if self.is_qwen:
-            text, shared = qwen_input(images, seconds, self.config, self.pixels)
+            text, shared = qwen_input(images, seconds, self.config)
             visual_token = self.config.video_token_id
         else:
             text, shared = smol_input(images, seconds, self.config, self.side)

@@ -16,7 +16,7 @@ from .vlm_contrastive import SigLIP
 from .vlm_generative import Generative
 
 WAY_OUT = f"give --vlm a folder, an OpenAI-compatible URL, {SMALL_VLM}, or none"
-SMALLER = "Qwen/Qwen3-VL-4B-Instruct or Qwen/Qwen3-VL-2B-Instruct"
+SMALLER = {"Qwen/Qwen3-VL-4B-Instruct": 4.44e9, "Qwen/Qwen3-VL-2B-Instruct": 2.13e9}  # parameters
 
 
 def fetch(name: str, *files: str) -> Path:
@@ -29,7 +29,7 @@ def fetch(name: str, *files: str) -> Path:
 class LocalVLM:
     def __init__(self, name: str, side: int, hardware: Hardware) -> None:
         self.name, self.side, self.device = name, side, hardware.device
-        self.loaded: SigLIP | Generative | None = None
+        self.loaded: SigLIP | Generative | Refusal | None = None
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
@@ -58,7 +58,7 @@ class LocalVLM:
         return Refusal(f"the VLM {self.name} cannot be had ({cause}): {WAY_OUT}")
 
     def check_fit(self) -> None:
-        if self.config.model_type not in ("qwen3_vl", "smolvlm", "siglip"):
+        if self.config.model_type not in ("qwen3_vl", "qwen3_vl_moe", "smolvlm", "siglip"):
             raise Refusal(
                 f"the VLM {self.name} is not Qwen3-VL, SmolVLM2 or fixed-size SigLIP: {WAY_OUT}"
             )
@@ -66,13 +66,17 @@ class LocalVLM:
             return
         with torch.device("meta"):
             parameters = self.maker.from_config(self.config).num_parameters()
-        needed = 1.15 * parameters * self.dtype.itemsize / 2**30
+        each = 1.15 * self.dtype.itemsize / 2**30  # GiB a parameter, with room to work
         free = machine.memory(self.device) / 2**30
-        if needed > free:
-            problem = (
-                f"the VLM {self.name} needs {needed:.0f} GiB, and {self.device} has {free:.0f}"
+        if parameters * each > free:
+            cures = [f"try {name}, " for name in SMALLER if SMALLER[name] * each <= free][:1]
+            cures += ["halve that with --precision auto if the GPU has bfloat16, "] * (
+                self.dtype.itemsize > 2 and self.device.type == "cuda"
             )
-            raise Refusal(f"{problem}: try {SMALLER}, or {WAY_OUT}")
+            raise Refusal(
+                f"the VLM {self} needs {parameters * each:.1f} GiB, and there are {free:.1f}:"
+                f" {''.join(cures)}{WAY_OUT}"
+            )
 
     def identity(self) -> str:
         files = [
@@ -96,7 +100,7 @@ class LocalVLM:
             )
         if self.contrastive:
             return SigLIP(network, tokenizer)
-        return Generative(network, tokenizer, self.folder, self.side)
+        return Generative(network, tokenizer, self.side)
 
     def release(self) -> None:
         """Free the model's memory, until the next question."""
@@ -106,5 +110,10 @@ class LocalVLM:
 
     @torch.inference_mode()
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
-        self.loaded = self.loaded or self.load()
+        try:
+            self.loaded = self.loaded or self.load()
+        except Refusal as refusal:
+            self.loaded = refusal  # loading takes minutes, so it is not tried for every video
+        if isinstance(self.loaded, Refusal):
+            raise self.loaded
         return self.loaded.ask(stills.images(), stills.seconds, questions)

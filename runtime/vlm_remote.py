@@ -21,31 +21,29 @@ from .vlm_failure import Failure, Kind, kind_and_cause
 DEADLINE = 600  # seconds for one answer
 # Servers refuse different settings, and a model that thinks first needs more tokens.
 # The first question tries these in turn, and the first that works is kept.
-LIMITS: list[dict] = [
-    {"temperature": 0, "max_tokens": 16},
+DIALECTS: list[dict] = [
+    {"temperature": 0, "max_tokens": 64, "logprobs": True, "top_logprobs": 20},
+    {"temperature": 0, "logprobs": True, "top_logprobs": 5},
     {"temperature": 0},
-    {"max_tokens": 16},
     {},
 ]
-LOGPROBS: list[dict] = [
-    {"logprobs": True, "top_logprobs": 20},
-    {"logprobs": True, "top_logprobs": 5},
-    {},
-]
-DIALECTS = [limits | logprobs for limits in LIMITS for logprobs in LOGPROBS]
+DECLARES = r"\A\W*(option )?|[^.\n]*(answer|_box|boxed|(option|choice) is)( is)?\W*(option\W*)?"
+DOUBTS = r"(?i)\b(no|not|never|cannot|unlikely|least|wrong|incorrect|out|if|whether)\b|n't|\?"
 
 
 def named_option(text: str, options: list[str]) -> int | None:
-    """The option that a reply begins with, or calls the answer."""
-    text = text.rpartition("</think>")[2].strip()
-    lead_in = r"^\W*((.{0,80}?\b)?(answer|option|choice)( is)?\W*(option\W*)?)?"
-    answer = re.sub(lead_in, "", text, count=1, flags=re.IGNORECASE)
-    for reading in (text.lstrip("*( "), answer):
-        for number, name in enumerate(options):
-            # A letter stands alone or before punctuation: "A man walks" is not option A.
-            if re.match(
-                rf"{LETTERS[number]}( ?[.():*\n-]|$)|(?i:{re.escape(name)})([.:*\n]|$)", reading
-            ):
+    """The option that a reply begins with or calls the answer, with no doubt and no other after it."""
+    text = text.rpartition("</think>")[2].partition("<think>")[0].strip()
+    # In "A man walks", A is no option.
+    forms = [
+        rf"\b((?![AI] [a-z]){letter}|(?i:{re.escape(name)}))\b"
+        for letter, name in zip(LETTERS, options, strict=False)
+    ]
+    for number, form in enumerate(forms):
+        for match in re.finditer(rf"(?i:{DECLARES}){form}( {form})?(?! *\w)", text):
+            after = text[match.end() :]
+            has_rival = any(re.search(other, after) for other in forms if other != form)
+            if not has_rival and not re.search(DOUBTS, match[0] + after.partition("\n")[0]):
                 return number
     return None
 
@@ -66,7 +64,8 @@ def letter_probabilities(choice: dict, named: int, options: int) -> list[float]:
 
 class RemoteVLM:
     def __init__(self, url: str, name: str | None) -> None:
-        self.name, self.dialect = name, list[dict]()
+        self.name = name
+        self.dialect: dict | None = None
         try:
             parts = urlsplit(url.strip())
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -127,20 +126,27 @@ class RemoteVLM:
             deadline.cancel()
             connection.close()
 
-    def served(self) -> str:
-        """The model's name. Asked each time, since the server may start late or change its model."""
+    def served(self) -> dict:
+        """The model's entry. Asked each time, since the server may start late or change its model."""
         listing = self.request("/models")
-        models = listing.get("data") if isinstance(listing, dict) else listing
-        names = [model["id"] for model in models or []]
-        if not names:
+        models = (listing.get("data") if isinstance(listing, dict) else listing) or []
+        if not models:
             raise Failure(Kind.TRY_AGAIN, "the VLM's server has no model yet: load or pull one")
-        if self.name not in names and (self.name or len(names) != 1):
+        named = [
+            one
+            for one in models
+            if not self.name or one["id"] in (self.name, f"{self.name}:latest")
+        ]
+        if len(named) != 1:
             cause = "choose one of the models of the VLM's server with --vlm-model"
-            raise self.failure(Kind.THIS_SETUP, cause, ", ".join(names))
-        return self.name or names[0]
+            raise self.failure(Kind.THIS_SETUP, cause, ", ".join(one["id"] for one in models))
+        return named[0]
 
     def identity(self) -> str:
-        return f"{self.host}{self.path} {self.served()}"
+        """All that the server tells of its model, but for what some servers make anew each time."""
+        entry = self.served() | {"permission": None}
+        is_now = abs((entry.get("created") or 0) - time.time()) < 10
+        return f"{self.host}{self.path} {entry | {'created': None} if is_now else entry}"
 
     def release(self) -> None:
         """The model takes none of our memory."""
@@ -152,24 +158,39 @@ class RemoteVLM:
             # The text between the images also keeps a server from merging them.
             frames.append({"type": "text", "text": f"Frame at {seconds:.1f} seconds:"})
             frames.append({"type": "image_url", "image_url": {"url": uri}})
-        model = self.served()
+        model = self.served()["id"]
         return [self.ask_one(model, frames, question) for question in questions]
 
     def ask_one(self, model: str, frames: list[dict], question: Question) -> list[float]:
-        message = {"role": "user", "content": [*frames, {"type": "text", "text": question.text}]}
-        dialects = self.dialect or DIALECTS
-        for dialect in dialects:
+        if self.dialect is not None:
+            return self.chat(self.dialect, model, frames, question)[0]
+        for dialect in DIALECTS:
             try:
-                reply = self.request(
-                    "/chat/completions", dialect | {"model": model, "messages": [message]}
-                )
-                answer = self.read(reply["choices"][0], list(question.options))
+                answer, tokens = self.chat(dialect, model, frames, question)
                 break
             except Failure as failure:
-                if failure.kind is not Kind.THIS_VIDEO or dialect is dialects[-1]:
+                is_refused = failure.kind is Kind.THIS_VIDEO or "HTTP 403" in failure.cause
+                if not is_refused or dialect is DIALECTS[-1]:
                     raise
-        self.dialect = [dialect]
+        # A full context drops frames in silence. Then one frame less saves next to no tokens.
+        if tokens > 2000 and tokens - self.chat(dialect, model, frames[2:], question)[
+            1
+        ] < tokens / len(frames):
+            raise Failure(
+                Kind.THIS_SETUP,
+                "the VLM's server drops frames: raise its context length, or lower --vlm-frames",
+            )
+        self.dialect = dialect
         return answer
+
+    def chat(
+        self, dialect: dict, model: str, frames: list[dict], question: Question
+    ) -> tuple[list[float], int]:
+        """The options' probabilities, and the tokens that the server read."""
+        message = {"role": "user", "content": [*frames, {"type": "text", "text": question.text}]}
+        reply = self.request("/chat/completions", dialect | {"model": model, "messages": [message]})
+        tokens = (reply.get("usage") or {}).get("prompt_tokens") or 0
+        return self.read(reply["choices"][0], list(question.options)), tokens
 
     def read(self, choice: dict, options: list[str]) -> list[float]:
         text = choice["message"]["content"] or ""

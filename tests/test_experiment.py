@@ -15,7 +15,7 @@ from test_screen import lines
 import fedgate
 from fedgate import train
 from fedgate.config import SYSTEMS, Refusal
-from fedgate.experiment import compare, deal, run, trainings
+from fedgate.experiment import compare, deal, launch, run, trainings
 from fedgate.model import BACKBONE
 from fedgate.runtime import models
 from fedgate.screening import run as screen
@@ -317,3 +317,13 @@ def test_trained_models_keep_their_classes_and_their_policy(tmp_path):
     stored = tiny(classes=ROOT / "examples/fights.toml", platt=True)
     models.Checkpoint({}, *stored[:2]).write(tmp_path / "binary/checkpoint.safetensors")
     assert run.own_settings("paper", {"trained": tmp_path})[:2] == stored[:2]
+
+
+def test_sites_are_given_the_device_that_was_announced(experiment, monkeypatch, capsys):
+    """A device that is named is used or refused. Only auto may fall back."""
+    monkeypatch.setattr(
+        launch, "federate", lambda settings, _: pytest.fail(settings.options.device)
+    )
+    with pytest.raises(pytest.fail.Exception) as named:
+        experiment(systems="f-binary", device="auto")
+    assert f"running on {named.value} in" in capsys.readouterr().out

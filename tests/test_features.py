@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import answers
 import numpy as np
 import pytest
 from helpers import ROOT, SHARED, needs_shared, table
@@ -74,3 +75,37 @@ def test_on_ucf_crime_local_class_weights_collapse_and_the_refit_does_not(tmp_pa
     assert f1("--class-weights", "local") < 0.2
     assert f1("--refit") > 0.4
     assert "| f-multi | F1 | 0.048 | 0." in (tmp_path / "report.md").read_text()
+
+
+def test_recorded_answers_are_the_second_stage_and_their_faults_are_named(clone):
+    header = "video,prob_NormalVideos,prob_Destruction,prob_PropertyCrime,prob_Violence,prob_RoadAccidents"
+    rows = ["Robbery000_x264,.6,.1,.3,0,0", "Normal_Videos_event000_x264,1,0,0,0,0"]
+    good = "\n".join([header, *rows, "Arson000_x264.mp4,0,.7,.3,0,0"])
+
+    def run(text):
+        (clone / "answers.csv").write_text(text)
+        return features(clone, clone / "out", "--answers", clone / "answers.csv")
+
+    run(good).check_returncode()
+    alone, hybrid = (table(clone / f"out/predictions/{name}.csv") for name in ("vlm", "c-hybrid"))
+    assert [row["predicted"] for row in alone] == ["Destruction", "NormalVideos", "NormalVideos"]
+    for row, if_sent in zip(hybrid, ["Destruction", "", "PropertyCrime"], strict=True):
+        assert row["predicted"] == (if_sent if row["sent"] == "1" else "NormalVideos")
+    assert "## Table V." in (clone / "out/report.md").read_text()
+    for old, new, name in [
+        ("Robbery000", "Robbery001", "the video Robbery000_x264"),
+        ("prob_Violence", "prob_Fights", "prob_Violence"),
+        (".7", "nan", "prob_Destruction of Arson000_x264"),
+        (".7", "-.7", "prob_Destruction of Arson000_x264"),
+        (".7", ".9", "Arson000_x264 sum to 1.2"),
+    ]:
+        done = run(good.replace(old, new))
+        assert done.returncode == 1 and name in done.stderr and done.stderr.count("\n") == 1
+
+
+@needs_shared
+def test_the_published_answers_cover_the_test_split(tmp_path):
+    clones = SHARED / "data/recorded-answers"
+    answers.main(clones / "VLLM_AnomalyRecognition", clones / "VADTree", tmp_path)
+    names = [{row["video"] for row in table(file)} for file in tmp_path.iterdir()]
+    assert len(names) == 5 and all(one == names[0] and len(one) == 290 for one in names)

@@ -100,3 +100,8 @@ def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, capsys):
     assert "torch cannot use" in capsys.readouterr().out
     with pytest.raises(Refusal, match="torch cannot use"):
         machine.hardware(Options(device="cuda:0"))
+
+
+def test_auto_never_takes_apples_gpu(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert machine.choose_device("auto").type != "mps" == machine.choose_device("mps").type

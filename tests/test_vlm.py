@@ -110,7 +110,7 @@ def test_every_frame_reaches_the_model(request, family, count):
     token, each = (
         (model.config.image_token_id, count)
         if family == "smol"
-        else (model.config.video_token_id, 4 * math.ceil(count / 2))
+        else (model.config.video_token_id, 144 * math.ceil(count / 2))
     )
     assert (shared["input_ids"] == token).sum() == each
     (answer,) = model.ask(images, seconds, short)
@@ -161,16 +161,16 @@ def test_smolvlm_input_equals_its_processors_and_it_sees_colour(smol, monkeypatc
 
 
 def test_qwen_patches_equal_its_image_processors(qwen):
-    images = noise(4, 128)
+    images = noise(4, 384)
     official = transformers.Qwen2VLImageProcessorPil(
         patch_size=16, image_mean=0.5, image_std=0.5, do_resize=False
     )
-    stills = official(images, return_tensors="pt")["pixel_values"].view(2, 2, 64, 3, 2, 256)[
+    stills = official(images, return_tensors="pt")["pixel_values"].view(2, 2, 576, 3, 2, 256)[
         ..., 0, :
     ]
-    text, ours = qwen_input(images, [0, 1, 2, 3], qwen.config, qwen.pixels)
+    text, ours = qwen_input(images, [0, 1, 2, 3], qwen.config)
     # Time is inside a patch.
-    assert_close(ours["pixel_values_videos"], stills.permute(0, 2, 3, 1, 4).reshape(128, -1))
+    assert_close(ours["pixel_values_videos"], stills.permute(0, 2, 3, 1, 4).reshape(1152, -1))
     assert (
         text.startswith("<0.5 seconds><|vision_start|><|video_pad|>")
         and "<|vision_end|><2.5 seconds>" in text
@@ -182,9 +182,14 @@ def test_a_model_that_cannot_be_had_or_cannot_fit_is_refused(tmp_path, monkeypat
         LocalVLM(str(tmp_path), 64, CPU)
     # Full size, and no weights: none are touched.
     transformers.Qwen3VLConfig().save_pretrained(tmp_path)
-    monkeypatch.setattr(machine, "memory", lambda _: 10 * 2**30)
-    with pytest.raises(Refusal, match=r"needs \d\d GiB, and cpu has 10.*Qwen3-VL-4B.*URL"):
-        LocalVLM(str(tmp_path), 64, CPU)
+    for free, advice in [
+        (20, "try Qwen/Qwen3-VL-4B"),
+        (10, "try Qwen/Qwen3-VL-2B"),
+        (5, "give --vlm"),
+    ]:
+        monkeypatch.setattr(machine, "memory", lambda _, free=free: free * 2**30)
+        with pytest.raises(Refusal, match=rf"in float32 needs \d\d.\d GiB, .* {free}.0: {advice}"):
+            LocalVLM(str(tmp_path), 64, CPU)
 
 
 def test_the_two_prompts():
@@ -201,22 +206,45 @@ def test_choosing_frames():
 
 
 @pytest.mark.parametrize(
-    "width, height, count", [(320, 240, 8), (512, 288, 3), (90, 160, 2), (20, 30, 2)]
+    "width, height, count, grid, pixels",
+    [
+        (64, 64, 8, [4, 24, 24], [0.32, -0.2, 0.2, -0.39, -0.34]),
+        (320, 240, 8, [4, 20, 28], [-0.11, 0.16, -0.33, -0.31, 0.62]),
+        (512, 288, 4, [2, 18, 32], [-0.04, -0.62, 0.07, -0.55, 0.46]),
+        (90, 160, 2, [1, 32, 18], [0.35, -0.44, -0.66, 0.18, -0.13]),
+        (768, 768, 2, [1, 48, 48], [0.8, -0.4, -0.39, -0.37, -0.87]),
+    ],
 )
-def test_qwen_input_equals_its_video_processors_on_frames_of_any_shape(qwen, width, height, count):
-    pytest.importorskip("torchvision", reason="transformers' video processor needs torchvision")
-    images = [image.resize((width, height)) for image in noise(count)]
-    processor = transformers.Qwen3VLVideoProcessor(size=qwen.pixels, do_sample_frames=False)
-    official = processor(videos=[np.array(images)], return_tensors="pt")
-    _, ours = qwen_input(images, list(range(count)), qwen.config, qwen.pixels)
-    assert torch.equal(ours["video_grid_thw"], official["video_grid_thw"])
-    assert_close(ours["pixel_values_videos"], official["pixel_values_videos"], atol=1e-6, rtol=0)
+def test_qwen_input_equals_its_own_pipelines(width, height, count, grid, pixels):
+    """The values are from qwen-vl-utils 0.0.14's fetch_video, and then Qwen3VLVideoProcessor."""
+    frames = np.random.default_rng(0).integers(0, 256, (count, height, width, 3), np.uint8)
+    images, config = list(map(Image.fromarray, frames)), transformers.Qwen3VLConfig()
+    text, ours = qwen_input(images, list(range(count)), config)
+    values = ours["pixel_values_videos"].flatten()
+    assert ours["video_grid_thw"].tolist() == [grid]
+    assert values[1000 :: len(values) // 5][:5].tolist() == approx(pixels, abs=0.015)
+    assert text.count("<|video_pad|>") >= 128 * count / 2
 
 
-def test_qwen_sees_frames_in_their_own_shape(qwen):
-    shared, _ = qwen.encode([Image.new("RGB", (320, 240))] * 8, list(range(8)), ["?"])
-    assert shared["video_grid_thw"].tolist() == [[4, 16, 20]]
-    assert (shared["input_ids"] == qwen.config.video_token_id).sum() == 320
+def test_a_vlm_that_cannot_be_loaded_again_is_tried_once(qwen_folder, monkeypatch):
+    model, tries = LocalVLM(str(qwen_folder), 64, CPU), []
+    monkeypatch.setattr(model.maker, "from_pretrained", lambda *_, **__: tries.append(1) or 1 / 0)
+    for _ in range(3):
+        with pytest.raises(Refusal, match="cannot be had"):
+            model.ask(footage(), QUESTIONS)
+    assert tries == [1]
+
+
+def test_a_mixture_of_experts_is_qwen_too(qwen_folder, tmp_path):
+    dense = json.loads((qwen_folder / "config.json").read_text())
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    parts = {name: dense[name] for name in dense if name.endswith(("_config", "_token_id"))}
+    parts["text_config"] |= experts
+    del parts["text_config"]["model_type"], parts["vision_config"]["model_type"]
+    config = transformers.Qwen3VLMoeConfig(**parts)
+    transformers.Qwen3VLMoeForConditionalGeneration(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(qwen_folder).save_pretrained(tmp_path)
+    assert Backend(*tiny(vlm=str(tmp_path))[1:], CPU).check()
 
 
 def test_a_thinking_checkpoint_is_scored_after_its_thoughts(qwen, monkeypatch):

@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+from contextlib import nullcontext
 
 import grpc
 import pytest
@@ -46,6 +47,12 @@ def test_answers_are_kept_by_frames_prompt_and_model(tmp_path):
         assert [asks(footage()), asks(footage(1)), asks(footage(), 0)] == [1, 1, 1]
         http.model = "another"
         assert asks(footage()) == 1
+        http.listing = {"data": [{"id": "another:latest", "created": 1}, {"id": "other"}]}
+        assert [asks(footage(), vlm_model="another") for _ in range(2)] == [1, 0]
+        http.listing["data"][0]["created"] = 2  # pulled again under the same name
+        assert asks(footage(), vlm_model="another") == 1
+        http.intervene = lambda request: says("B")  # only its answers tell
+        assert asks(footage(), vlm_model="another") == 1
         with pytest.raises(Refusal, match="with --vlm-model"):
             asks(footage(), vlm_model="stand-in")
     parts = http.requests[0]["messages"][0]["content"]
@@ -57,12 +64,10 @@ def test_answers_are_kept_by_frames_prompt_and_model(tmp_path):
 @pytest.mark.parametrize(
     "intervene, kept",
     [
-        (lambda r: "logprobs" in r and (400, {}), {"temperature", "max_tokens"}),
-        (
-            lambda r: r.get("top_logprobs", 0) > 5 and (422, {}),
-            {"temperature", "max_tokens", "logprobs"},
-        ),
-        (lambda r: "temperature" in r and (400, {}), {"max_tokens", "logprobs"}),
+        (lambda r: "logprobs" in r and (400, {}), {"temperature"}),
+        (lambda r: "logprobs" in r and (403, {}), {"temperature"}),
+        (lambda r: r.get("top_logprobs", 0) > 5 and (422, {}), {"temperature", "logprobs"}),
+        (lambda r: "temperature" in r and (400, {}), set()),
         (lambda r: "max_tokens" in r and says(""), {"temperature", "logprobs"}),  # it thinks first
         (lambda r: {"temperature", "max_tokens", "logprobs"} & r.keys() and (400, {}), set()),
     ],
@@ -144,7 +149,7 @@ def test_no_failure_costs_the_report_or_gives_a_secret_away(
                 http.intervene = lambda request, failure=failure: failure
                 with pytest.raises(grpc.RpcError) as error:
                     link.call("Classify", pb.Frames(**vars(footage())))
-                hub.service.backend.has_answered = False
+                hub.service.backend.trial = ""
                 heard += [error.value.details(), link.call("Describe", pb.Empty()).vlm_problem]
                 codes.add(error.value.code().name)
             http.shutdown(), http.server_close()
@@ -194,6 +199,17 @@ def test_option_orders_cancel_a_favourite_letter_and_the_vlm_may_clear(tmp_path)
         "Based on the frames, the best option is **C**",
         "<think>A. no, B. no</think>\nC",
         "C\nsince",
+        '"C"',
+        "C, Violence",
+        '{"answer": "C"}',
+        "<answer>C</answer>",
+        "\\boxed{C}",
+        "<|begin_of_box|>C<|end_of_box|>",
+        "C. A man hits another.",
+        "C. Violence: abuse, an arrest, an assault, fighting or shooting",
+        "Two men wrestle on the floor of a shop, and nothing burns or is taken from it.\n\nAnswer: C",
+        "I would rule out option A. The answer is C.",
+        "A. Destruction\nB. PropertyCrime\nC. Violence\nD. RoadAccidents\nThe answer is C",
     ],
 )
 def test_answers_that_name_a_class(text):
@@ -202,7 +218,12 @@ def test_answers_that_name_a_class(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["", None, "A man walks by", "E", "I cannot tell.", "No violence here", "A or B", "Cars"],
+    [
+        *["", None, "A man walks by", "E", "I cannot tell.", "No violence here", "A or B", "Cars"],
+        *["I would rule out option A.", "The answer is not A.", "Is the answer A?", "A, B"],
+        *["A. Destruction does not fit.", "Answer: A\nWait, it is C.", "<think>The answer is A"],
+        "A. Destruction\nB. PropertyCrime\nC. Violence\nD. RoadAccidents",
+    ],
 )
 def test_answers_that_name_no_class(text):
     with pytest.raises(Failure, match="names no class"):
@@ -219,3 +240,16 @@ def test_log_probabilities_are_used():
         "logprobs": {"content": [{"token": " B", "top_logprobs": top}]},
     }
     assert read(choice) == approx([0.25, 0.75, 0, 0])
+
+
+@pytest.mark.parametrize("context", [4096, 16384])
+def test_a_server_that_drops_frames_is_refused(context):
+    def intervene(request):
+        frames = len(request["messages"][0]["content"]) // 2
+        usage = {"prompt_tokens": 100 + 1000 * min(frames, context // 1000)}
+        return 200, says("C")[1] | {"usage": usage}
+
+    with model_server() as http:
+        http.intervene = intervene
+        with pytest.raises(Refusal, match="drops frames") if context == 4096 else nullcontext():
+            assert backend(http.url, vlm_frames=8).check()
