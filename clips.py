@@ -32,6 +32,10 @@ def random_clips(videos: list[ndarray], recipe: Recipe, rng: Generator) -> ndarr
     return np.stack(batch)
 
 
+def middle_clip(frames: ndarray, recipe: Recipe) -> ndarray:  # (T, 64, 64, 3)
+    return frames[positions(len(frames), max(len(frames) - recipe.window, 0) // 2, recipe)]
+
+
 def all_windows(video_length: int, recipe: Recipe) -> list[range]:
     """They follow each other without overlap, but for the last, which ends with the video."""
     last_start = max(video_length - recipe.window, 0)

@@ -35,7 +35,7 @@ def local_update(trainer: Trainer, round_: int, weights: Weights, all_counts: li
 
 
 def average(updates: list[Update]) -> Round:
-    """The server's half: the mean of the sites' weights, by their numbers of training videos."""
+    """The mean of the sites' weights, by their numbers of training videos."""
     updates = sorted(updates, key=lambda update: update.site)  # rounding depends on the order
     examples = sum(update.examples for update in updates)
     first, *others = updates
@@ -51,11 +51,19 @@ def average(updates: list[Update]) -> Round:
     return Round(weights, [update.site for update in updates], loss)
 
 
+def server_update(weights: Weights, mean: Weights, state: Weights) -> tuple[Weights, Weights]:
+    """The server's half: from the round's first weights and the sites' mean to the next weights.
+
+    `state` goes from round to round, and into the checkpoint. It begins empty, and FedAvg needs none.
+    """
+    return mean, state
+
+
 def federate(
-    weights: Weights, rounds: range, ask: Callable[[int, Weights], list[Update]]
+    weights: Weights, state: Weights, rounds: range, ask: Callable[[int, Weights], list[Update]]
 ) -> Iterator[Round]:
     """Synchronous rounds. `ask` gets each site's `local_update`, in this process or over gRPC."""
     for round_ in rounds:
-        result = average(ask(round_, weights))
-        weights = result.weights
-        yield result
+        mean = average(ask(round_, weights))
+        weights, state = server_update(weights, mean.weights, state)
+        yield Round(weights, mean.sites, mean.loss, state)

@@ -80,7 +80,12 @@ def for_scoring(model: nn.Module) -> nn.Module:
     """A copy in evaluation mode, with each Block's BatchNorm folded into its convolution."""
     model = copy.deepcopy(model).eval()
     for block in model.modules():
-        if isinstance(block, Block) and isinstance(block.norm, nn.BatchNorm3d):
-            block.conv = fuse_conv_bn_eval(block.conv, block.norm)
+        if isinstance(block, Block) and is_plain(block):
+            block.conv = fuse_conv_bn_eval(block.conv, block.norm)  # type: ignore[arg-type]
             block.norm = nn.Identity()
     return model
+
+
+def is_plain(block: Block) -> bool:
+    """Whether it still has a kernel and a BatchNorm, and nothing such as spectral_norm."""
+    return "weight" in block.conv.state_dict() and isinstance(block.norm, nn.BatchNorm3d)

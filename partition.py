@@ -33,6 +33,7 @@ class Video(Labelled):
     frames: Callable[[], np.ndarray]  # reads them: (N, 64, 64, 3) uint8
     seconds: Callable[[int], float]  # the time at which a frame begins
     digest: str  # a hash of its frames
+    path: str = ""  # where a user finds it
 
 
 V = TypeVar("V", bound=Labelled)

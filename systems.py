@@ -40,6 +40,7 @@ class Tested(NamedTuple):
 class Answer(NamedTuple):
     probabilities: ndarray  # (offers, C); all 0 if the VLM failed
     bytes_sent: int | None = 0  # None if that is not known
+    shown: tuple[float, ...] = ()  # the times of its frames
 
 
 # Shows the VLM these frames of a video, and offers it each of these lists of classes.

@@ -89,8 +89,7 @@ def one_draw(root, answers, seed):
         with redirect_stdout(None), mock.patch.object(report, "build"):
             features.run(root, out=out, seed=seed, **given)
         for file in (out / "predictions").iterdir():
-            p = predictions.read(file)
-            summary = metrics.summary(p.label, p.predicted, p.sent, p.scores, len(p.classes) == 2)
+            summary = predictions.read(file).headline()
             figures |= {f"{variant} {file.stem} {name}": summary[name] for name in summary}
         for _, system, auc in json.loads((out / "run.json").read_text())["frame_auc"]:
             figures[f"{variant} {system} frame_auc"] = auc

@@ -12,6 +12,7 @@ import hashlib
 import re
 import sys
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +37,8 @@ SEGMENTS, WIDTH, FPS = 32, 1024, 30
 TRAINING_VIDEOS = [70, 401, 212, 127, 800]
 # A clip is one of a video's segments. The rest was chosen on videos set aside from the training split.
 SETTINGS = {"frames": 1, "stride": 1, "batch": 32, "lr": 3e-4, "validation": 0.1}
+FLAGS = """systems draws seed clients alpha validation rounds epochs batch lr lr_min smoothing class_weights
+refit platt threshold temperature p_low h_low max_miss segment vlm_clears"""
 MACHINE = {"in_process": True, "device": "cpu", "precision": "float32", "threads": 1}
 
 
@@ -106,7 +109,14 @@ def read_videos(
         rows = (features[name] - mean) / deviation
         seconds = annotations[name].frames / FPS if name in annotations else SEGMENTS
         digest = hashlib.sha256(rows).hexdigest()
-        return Video(name, label, lambda: rows, lambda row: row / SEGMENTS * seconds, digest)
+        return Video(
+            name,
+            label,
+            lambda: rows,
+            lambda row: row / SEGMENTS * seconds,
+            digest,
+            str(files[name]),
+        )
 
     train = [video(name) for name in features if name not in annotations]
     return train, [video(name) for name in features if name in annotations]
@@ -201,7 +211,9 @@ if __name__ == "__main__":
     )
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--answers", type=Path, metavar="FILE", help="as predictions/vlm.csv")
-    for name in ("draws", "seed", "alpha", "class_weights", "refit", "systems"):
-        command.add_flag(parser, command.FLAGS[name])
+    for name in FLAGS.split():
+        setting = copy(command.FLAGS[name])
+        setting.default = SETTINGS.get(name, setting.default)
+        command.add_flag(parser, setting)
     with command.one_line_errors():
         run(**vars(parser.parse_args()))

@@ -47,10 +47,11 @@ class Answers:
         source, side = self.sources[video.name], self.policy.vlm_size
         stills = self.stills(source, self.recipe.fps, tuple(frames), side)
         try:
-            return Answer(vlm.classify(self.ask, stills, offers, self.policy), stills.size)
+            probabilities = vlm.classify(self.ask, stills, offers, self.policy)
         except Failure as failure:
             say(f"{video.name} gets no label: {failure}")
-            return Answer(np.zeros((len(offers), len(self.policy.classes))), stills.size)
+            probabilities = np.zeros((len(offers), len(self.policy.classes)))
+        return Answer(probabilities, stills.size, tuple(map(video.seconds, frames)))
 
     def patiently(self, action: Callable[[], Any]) -> Any:
         waits, self.waits = list(self.waits), []  # after a failure, one try each until it is back

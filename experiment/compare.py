@@ -62,7 +62,7 @@ def run_systems(
         notes=notes or [],
     )
     distinct = {one.folder: one for one in trainings.values()}  # one gate serves several systems
-    todo = [one for one in distinct.values() if not options.model and not one.finished()]
+    todo = [one for one in distinct.values() if not options.model and not one.trained()]
     if todo:
         print_estimate(todo, videos)
     tested = {place: score(model_of(one, run), videos, one) for place, one in distinct.items()}
@@ -81,9 +81,7 @@ def run_systems(
             found = (systems.binary_cnn if task == "binary" else systems.multiclass_cnn)(
                 test, model
             )
-        tables[job.file("predictions")] = predictions.as_table(
-            found, test, model if task == "binary" else None
-        )
+        tables[job.file("predictions")] = predictions.as_table(found, test, model, task == "binary")
         tables[job.file("windows")] = predictions.windows_table(test, model, task == "binary")
         if job == (0, "f-hybrid-sensitive"):
             run.rules.update(asdict(model.rules))
@@ -140,7 +138,10 @@ def model_of(training: Training, run: Run) -> SavedModel:
         saved, rules = models.unpack_gate(options.model.read_bytes(), options.model)
         return replace(saved, rules=replace(rules, threshold=policy.threshold))
     checkpoint = training.run()
-    run.losses.setdefault(training.name, [record.loss for record in checkpoint.history])
+    draw = training.recipe.seed - run.settings["seed"]
+    name = f"draw-{draw}/{training.name}" if draw else training.name
+    run.losses[name] = [record.loss for record in checkpoint.history]
+    run.validation_losses[name] = checkpoint.validation_losses[1:]  # after each round
     return checkpoint.model()
 
 

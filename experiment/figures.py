@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .. import metrics
-from ..config import ANOMALY, NORMAL
 from .folder import Run
 from .predictions import Table
-from .results import is_gate
+from .results import Results, operating_point
+
+Curves = dict[str, list[dict[str, float]]]  # of each gate, from `results.trade_off`
 
 
 def panels(count: int, width: float = 4.6, height: float = 3.8) -> tuple[Figure, Any]:
@@ -38,33 +39,31 @@ def site_counts(run: Run) -> Figure:
 
 
 def training_curves(run: Run) -> Figure:
-    figure, (axes,) = panels(1, width=6.5)
-    for name, losses in run.losses.items():
-        axes.plot(range(1, len(losses) + 1), losses, ".-", label=name)
-    axes.set(
-        title="Training loss (federated: on each site's own videos)", xlabel="round", ylabel="loss"
-    )
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend()
+    """A panel for each task, and a line for each training in each draw."""
+    losses = run.validation_losses or run.losses  # runs from before 0.3 have only the latter
+    names = list(dict.fromkeys(key.split("/")[-1] for key in losses))
+    tasks = sorted({name.split("-")[-1] for name in names})
+    figure, grid = panels(len(tasks), width=5.5)
+    for axes, task in zip(grid, tasks, strict=True):
+        for key in (key for key in losses if key.endswith(task)):
+            style = {"alpha": 0.3} if "/" in key else {"label": key, "marker": "."}
+            colour = f"C{names.index(key.split('/')[-1])}"
+            axes.plot(
+                range(1, len(losses[key]) + 1), np.array(losses[key], float), color=colour, **style
+            )
+        kind = "validation loss of the global model" if run.validation_losses else "training loss"
+        axes.set(title=task, xlabel="round", ylabel=kind)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend()
     return figure
 
 
-def sweep(gate: Table) -> np.ndarray:
-    """What is sent at each threshold, from nothing to everything: (thresholds, N)."""
-    p = gate.scores[:, ANOMALY]
-    thresholds = np.unique(np.quantile(p, np.linspace(0, 1, 400), method="lower"))  # enough to draw
-    return p >= np.r_[np.inf, thresholds[::-1]][:, None]
-
-
-def gate_curves(gates: dict[str, Table]) -> Figure:
+def gate_curves(gates: dict[str, Table], curves: Curves) -> Figure:
     figure, (roc, reliability) = panels(2)
     for number, (name, gate) in enumerate(gates.items()):
-        rates = [
-            [metrics.share(sent[gate.label == c]) for sent in sweep(gate)]
-            for c in (NORMAL, ANOMALY)
-        ]
+        rates = np.array([[point["fpr"], 1 - point["fnr"]] for point in curves[name]])
         roc.plot(
-            *rates, label=name, linewidth=1.5 if number else 4
+            *rates.T, label=name, linewidth=1.5 if number else 4
         )  # the first may lie under the next
         weight, confidence, accuracy = metrics.reliability(gate.label, gate.scores).T
         reliability.plot(confidence, accuracy, linewidth=1)
@@ -99,43 +98,43 @@ def confusions(tables: dict[str, Table]) -> Figure:
     return figure
 
 
-def trade_off(gate: Table, vlm: Table | None) -> Figure:
-    """The price of each threshold on the federated gate, with the three rules' own."""
-    anomalous = gate.label == ANOMALY
-    curves = {
-        "miss rate": lambda sent: metrics.share(~sent[anomalous]),
-        "gate's F1": lambda sent: metrics.f1(anomalous, sent),
-    }
-    if vlm and vlm.videos == gate.videos and "if_sent" in vlm.more:
-        label, if_sent, classes = vlm.label, vlm.more["if_sent"], range(len(vlm.classes))
-        curves["hybrid's F1-macro"] = lambda sent: metrics.macro(
-            [metrics.f1(label == c, np.where(sent, if_sent, classes[-1]) == c) for c in classes]
-        )
-    figure, (axes,) = panels(1, width=7)
-    for name, curve in curves.items():
-        axes.plot(sweep(gate).mean(1), [curve(sent) for sent in sweep(gate)], label=name)
-    rules = {"fixed": gate.sent} | {k[5:]: v for k, v in gate.more.items() if "screen" not in k}
-    for (rule, sent), marker in zip(rules.items(), "osx", strict=False):
-        points = [sent.mean()] * len(curves), [curve(sent) for curve in curves.values()]
-        axes.plot(*points, f"k{marker}", fillstyle="none", markersize=8, label=f"{rule} rule")
-    axes.set(title="The federated gate at every threshold", xlabel="share of test videos sent")
-    figure.legend(loc="outside right upper")
+def trade_off(gates: dict[str, Table], curves: Curves, vlm: Table | None) -> Figure:
+    """The price of each threshold on each gate, with those of the three rules."""
+    titles = {"fnr": "miss rate", "f1": "gate's F1-binary", "hybrid_f1": "hybrid's F1-macro"}
+    keys = [key for key in titles if any(not np.isnan(one[0][key]) for one in curves.values())]
+    figure, grid = panels(max(len(keys), 1))
+    for axes, key in zip(grid, keys, strict=False):
+        for name, gate in gates.items():
+            axes.plot(
+                *zip(*((one["sent"], one[key]) for one in curves[name]), strict=True), label=name
+            )
+            for rule, marker in (("fixed", "o"), ("sensitive", "s"), ("conformal", "x")):
+                sent = gate.sent if rule == "fixed" else gate.more.get(f"sent_{rule}")
+                if sent is not None:
+                    point = operating_point(gate, sent, vlm)
+                    axes.plot(
+                        point["sent"], point[key], f"k{marker}", mfc="none", label=f"{rule} rule"
+                    )
+        axes.set(title=titles[key], xlabel="share of test videos sent")
+    lines = {line.get_label(): line for line in grid[0].lines}
+    figure.legend(lines.values(), lines, loc="outside right upper")
     return figure
 
 
-def draw(tables: dict[str, Table], run: Run | None, out: Path) -> list[Path]:
+def draw(results: Results, run: Run | None, out: Path) -> list[str]:
+    """Returns their names."""
     rcParams["text.parse_math"] = False  # a name with $ stays text
-    drawn = {}
+    tables, curves = results.first, results.curves
+    drawn, gates = {}, {name: tables[name] for name in curves}
     if run and run.sites:
         drawn["sites"] = site_counts(run)
     if run and run.losses:
         drawn["training"] = training_curves(run)
-    if gates := {system: p for system, p in tables.items() if is_gate(system, p)}:
-        drawn["gates"] = gate_curves(gates)
+    if gates:
+        drawn["gates"] = gate_curves(gates, curves)
+        drawn["trade-off"] = trade_off(gates, curves, tables.get("vlm"))
     drawn["confusion"] = confusions(tables)
-    if "f-binary" in tables:
-        drawn["trade-off"] = trade_off(tables["f-binary"], tables.get("vlm"))
     (out / "figures").mkdir(exist_ok=True)
     for name, figure in drawn.items():
         figure.savefig(out / "figures" / f"{name}.png", dpi=110)
-    return [out / "figures" / f"{name}.png" for name in drawn]
+    return list(drawn)

@@ -11,7 +11,16 @@ from ..config import SYSTEMS, Refusal
 from ..runtime import storage
 from ..runtime.terminal import say
 
-RESULTS = ["predictions", "windows", "figures", "results.json", "report.md", "run.json"]
+RESULTS = [
+    "predictions",
+    "windows",
+    "figures",
+    "report.md",
+    "run.json",
+    "results.json",
+    "results.csv",
+    "trade-off.csv",
+]
 COMMIT = re.compile(rb'"commit": .*')
 
 
@@ -35,6 +44,7 @@ class Run:
     sites: list[list[int]]  # training videos of each class, at each site of the first draw
     test: list[int]  # test videos of each class
     losses: dict[str, list[float]] = field(default_factory=dict)  # training -> each round's
+    validation_losses: dict[str, list[float]] = field(default_factory=dict)  # after each round
     rules: dict[str, Any] = field(default_factory=dict)  # of the federated gate
     cnn: str = "LiteCNN3D"
     machine: dict[str, Any] = field(default_factory=dict)  # device, precision, threads and versions
@@ -80,7 +90,7 @@ def find_predictions(out: Path) -> dict[Job, Path]:
 
 def save(out: Path, run: Run, tables: dict[Path, str]) -> None:
     """Write a run's results. Any others that are there move to earlier/<n>, a run folder too."""
-    files = tables | {Path("run.json"): json.dumps(asdict(run), indent=1)}
+    files = tables | {Path("run.json"): storage.as_json(asdict(run))}
 
     def is_there(name: Path) -> bool:  # as after the same command, whatever the commit
         there = (out / name).read_bytes() if (out / name).exists() else b""

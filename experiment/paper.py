@@ -6,19 +6,20 @@ import numpy as np
 
 from .predictions import Table
 
-# A class's name stands for its recall.
 # fmt: off
 FIGURES: dict[str, dict[str, float]] = {
     "c-binary": {"accuracy": 0.625, "f1": 0.693, "auc": 0.790, "ece": 0.103},
     "f-binary": {"accuracy": 0.709, "f1": 0.729, "auc": 0.766, "ece": 0.224},
-    "f-multi": {"f1": 0.048, "Destruction": 1.0, "PropertyCrime": 0.0, "Violence": 0.026,
-                "RoadAccidents": 0.0, "NormalVideos": 0.0},
-    "c-hybrid": {"f1": 0.506, "sent": 0.797, "PropertyCrime": 0.918, "Violence": 0.395,
-                 "RoadAccidents": 0.739},
-    "f-hybrid": {"f1": 0.503, "auc": 0.673, "fnr": 0.293, "sent": 0.514, "Destruction": 0.167,
-                 "PropertyCrime": 0.633, "Violence": 0.263, "RoadAccidents": 0.652, "NormalVideos": 0.667},
-    "f-hybrid-sensitive": {"f1": 0.485, "auc": 0.692, "fnr": 0.229, "sent": 0.579, "Destruction": 0.267,
-                           "Violence": 0.316, "RoadAccidents": 0.739, "NormalVideos": 0.600},
+    "f-multi": {"f1": 0.048, "recall_Destruction": 1.0, "recall_PropertyCrime": 0.0,
+                "recall_Violence": 0.026, "recall_RoadAccidents": 0.0, "recall_NormalVideos": 0.0},
+    "c-hybrid": {"f1": 0.506, "sent": 0.797, "recall_PropertyCrime": 0.918, "recall_Violence": 0.395,
+                 "recall_RoadAccidents": 0.739},
+    "f-hybrid": {"f1": 0.503, "auc": 0.673, "fnr": 0.293, "sent": 0.514, "recall_Destruction": 0.167,
+                 "recall_PropertyCrime": 0.633, "recall_Violence": 0.263, "recall_RoadAccidents": 0.652,
+                 "recall_NormalVideos": 0.667},
+    "f-hybrid-sensitive": {"f1": 0.485, "auc": 0.692, "fnr": 0.229, "sent": 0.579,
+                           "recall_Destruction": 0.267, "recall_Violence": 0.316,
+                           "recall_RoadAccidents": 0.739, "recall_NormalVideos": 0.600},
 }
 # fmt: on
 TEST_VIDEOS = ([30, 49, 38, 23, 150], [140, 150])  # Table I by class, and as a gate sees it

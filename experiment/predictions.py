@@ -10,7 +10,8 @@ from numpy import ndarray
 
 from .. import clips, gate, metrics
 from ..beyond import conformal
-from ..config import GATE_CLASSES, Classes, Refusal
+from ..config import GATE_CLASSES, SYSTEMS, Classes, Recipe, Refusal
+from ..partition import Video
 from ..runtime import tables
 from ..runtime.storage import read_text
 from ..systems import Predictions, Tested, TestSet
@@ -34,10 +35,17 @@ class Table:
     scores: ndarray
     probabilities: ndarray | None  # (N, C): the VLM's own
     more: dict[str, ndarray]  # the other columns of docs/files.md, by their headings
+    is_gate: bool
+
+    def headline(self, rows: ndarray | slice = slice(None)) -> dict[str, float]:
+        return metrics.summary(
+            self.label[rows], self.predicted[rows], self.sent[rows], self.scores[rows], self.is_gate
+        )
 
 
-def as_table(p: Predictions, test: TestSet, model: Tested | None = None) -> str:
-    """`model` is its gate, if it has one."""
+def as_table(
+    p: Predictions, test: TestSet, model: Tested | None = None, has_gate: bool = False
+) -> str:
     names = np.array(p.classes.names)
     columns = {
         "video": np.array([video.name for video in test.videos]),
@@ -48,9 +56,21 @@ def as_table(p: Predictions, test: TestSet, model: Tested | None = None) -> str:
     }
     if p.answers:
         columns |= vlm_columns(p, model)
-    elif model:
+    elif model and has_gate:
         columns |= other_rules(model, test.recipe.segment)
+    columns["path"] = np.array([video.path for video in test.videos])
+    if model:
+        pairs = zip(test.videos, model.logits, strict=True)
+        columns["highest_at"] = np.array([highest_at(*pair, test.recipe) for pair in pairs])
     return tables.as_csv([list(columns), *zip(*columns.values(), strict=True)])
+
+
+def highest_at(video: Video, logits: ndarray, recipe: Recipe) -> float:
+    """The second at which its least normal window begins."""
+    log_odds = np.logaddexp.reduce(logits[:, :-1], 1) - logits[:, -1]  # (W,)
+    return round(
+        video.seconds(clips.all_windows(len(video.frames()), recipe)[log_odds.argmax()].start), 3
+    )
 
 
 def other_rules(model: Tested, segment: int) -> dict[str, ndarray]:
@@ -71,6 +91,9 @@ def other_rules(model: Tested, segment: int) -> dict[str, ndarray]:
 def vlm_columns(p: Predictions, model: Tested | None) -> dict[str, ndarray]:
     sizes = [answer.bytes_sent for answer in p.answers]
     columns = {} if None in sizes else {"bytes_sent": np.array(sizes)}
+    columns["shown_at"] = np.array(
+        [" ".join(f"{time:.3f}" for time in one.shown) for one in p.answers]
+    )
     own = np.array([answer.probabilities[0] for answer in p.answers])  # (N, C)
     if model:  # like the paper's proxy scores, but the gate's score is shared as the VLM says
         score = model.rules.score(gate.log_odds(gate.mean_logits(model.logits)))
@@ -183,5 +206,9 @@ def read(file: Path) -> Table:
         more={
             name: yes(name) for name in ("sent_sensitive", *SCREENING.values()) if name in columns
         }
-        | {name: numbers(name) for name in ("bytes_sent", "if_sent") if name in columns},
+        | {name: numbers(name) for name in ("bytes_sent", "if_sent") if name in columns}
+        | {name: np.array(columns[name]) for name in ("path", "highest_at") if name in columns},
+        is_gate=file.stem.endswith("-binary")
+        if file.stem in SYSTEMS
+        else names[:-1] == ["Anomaly"],
     )

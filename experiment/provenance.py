@@ -1,63 +1,69 @@
 """Which code made a result."""
 
 import ast
-import inspect
 import shutil
 import subprocess
+import sys
+import sysconfig
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from ..model import BACKBONE, Network
 from ..runtime.storage import fingerprint
 
-ROOT = Path(__file__).parent.parent
-TRAINING = [ROOT / "nodes/site.py"]  # with all that it imports
-# Settings are recorded by their values, and the rules are chosen anew in every run.
-NOT_TRAINING = ("config", "fedgate", "routing")
+ROOT = Path(__file__).resolve().parent.parent
+# All that cannot change frames or weights. What the rules and the VLM say is found anew in every run.
+# fmt: off
+NOT_TRAINING = (
+    "tests/", "bench/", "screening/", "metrics.py", "routing.py", "systems.py", "vlm.py", "runtime/vlm_",
+    "beyond/asking", "beyond/platt", "nodes/quality", "runtime/tables", "experiment/answers",
+    "experiment/figures", "experiment/folder", "experiment/paper", "experiment/predictions",
+    "experiment/report", "experiment/results", "experiment/sections",
+)
+# fmt: on
+LIBRARIES = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"))
 
 
 def commit() -> str:
     if not (ROOT / ".git").exists() or not shutil.which("git"):
         return "unknown (not a git checkout)"
     command = ["git", "describe", "--always", "--dirty"]
-    return (
-        subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
-        or "unknown"
-    )
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
 
-def training_code(network: Network) -> dict[str, str]:
-    """A hash of each file that decides a model's weights, with its comments and layout left out."""
-    hashes = {}
-    files = list(TRAINING)
-    if network is not BACKBONE:  # which model.py names
-        files.append(Path(inspect.getfile(network)))
-    for file in files:  # the list grows as imports are found
-        tree = ast.parse(file.read_bytes())
-        hashes[file.name] = fingerprint(ast.unparse(without_docstrings(tree)))
-        for name in imported_names(tree):
-            for neighbour in (
-                ROOT / f"{name}.py",
-                ROOT / f"beyond/{name.removeprefix('beyond.')}.py",
+def training_code() -> dict[str, str]:
+    """A hash of each Python file here, and of each other that this program has loaded, libraries aside."""
+    loaded = [
+        str(getattr(module, "__dict__", {}).get("__file__"))
+        for module in list(sys.modules.values())
+    ]
+    files = {
+        Path(file)
+        for file in loaded
+        if file.endswith(".py") and not any(map(file.count, LIBRARIES))
+    }
+    files |= {*ROOT.glob("*.py"), *ROOT.glob("*/*.py")} - set(ROOT.glob("examples/*"))
+    named = {
+        file.relative_to(ROOT).as_posix() if file.is_relative_to(ROOT) else str(file): file
+        for file in map(Path.resolve, files)
+        if file.is_file()
+    }
+    return {
+        name: digest(named[name].read_bytes())
+        for name in sorted(named)
+        if not name.startswith(NOT_TRAINING)
+    }
+
+
+@cache
+def digest(source: bytes) -> str:
+    """With comments, docstrings and layout left out."""
+    with suppress(SyntaxError, ValueError):
+        tree = ast.parse(source)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+                node
             ):
-                if neighbour.exists() and neighbour not in files and name not in NOT_TRAINING:
-                    files.append(neighbour)
-    return dict(sorted(hashes.items()))
-
-
-def imported_names(tree: ast.AST) -> list[str]:
-    names = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            names += [alias.name for alias in node.names]
-        if isinstance(node, ast.ImportFrom) and node.module:
-            names.append(node.module)
-    return [name.removeprefix("fedgate.") for name in names]
-
-
-def without_docstrings(tree: ast.Module) -> ast.Module:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
-            del node.body[0]
-    return tree
+                del node.body[0]
+        return fingerprint(ast.unparse(tree))
+    return fingerprint(source)

@@ -1,15 +1,18 @@
-"""Predictions to the numbers of results.json: figures, intervals, paired differences, and draws."""
+"""Predictions to numbers: figures, their intervals, paired differences, and their spread over draws."""
+
+from itertools import combinations
 
 import numpy as np
 from numpy import ndarray
 
 from .. import metrics
-from ..config import ANOMALY, GATE_CLASSES, SYSTEMS
+from ..config import ANOMALY, SYSTEMS
 from .folder import Job
 from .predictions import Table
 
-LOWER_IS_BETTER = ("fpr", "fnr", "sent", "ece", "conformal_fnr", "conformal_fpr")
-PAIRS = [
+RESAMPLES = 1000
+LOWER_IS_BETTER = ("fpr", "fnr", "sent", "ece", "no_label")
+PAIRS = [  # of the paper's systems
     ("f-binary", "c-binary"),
     ("f-multi", "c-multi"),
     ("f-hybrid", "c-hybrid"),
@@ -19,23 +22,9 @@ PAIRS = [
 ]
 
 
-def is_gate(system: str, p: Table) -> bool:
-    return (
-        system.endswith("-binary")
-        if system in SYSTEMS
-        else p.classes.anomalies == GATE_CLASSES.anomalies
-    )
-
-
-def headline(system: str, p: Table, rows: ndarray | slice = slice(None)) -> dict[str, float]:
-    return metrics.summary(
-        p.label[rows], p.predicted[rows], p.sent[rows], p.scores[rows], is_gate(system, p)
-    )
-
-
-def default_rule(p: Table) -> dict[str, float]:
-    """What screening would do with a gate's test videos."""
-    sent, anomalous = p.more["sent_conformal"], p.label == ANOMALY
+def mistakes(gate: Table, sent: ndarray) -> dict[str, float]:
+    """Of a gate that sends these videos."""
+    anomalous = gate.label == ANOMALY
     return {
         "fnr": metrics.share(~sent[anomalous]),
         "sent": metrics.share(sent),
@@ -43,34 +32,41 @@ def default_rule(p: Table) -> dict[str, float]:
     }
 
 
-def describe(system: str, p: Table) -> dict:
-    result: dict = headline(system, p)
-    names = p.classes.names
+def describe(p: Table) -> dict:
+    result: dict = p.headline()
     result["recall"] = dict(
-        zip(names, metrics.recall(p.label, p.predicted, len(names)), strict=True)
+        zip(p.classes.names, metrics.recall(p.label, p.predicted, len(p.classes)), strict=True)
     )
-    result["class_auc"] = dict(zip(names, metrics.class_auc(p.label, p.scores), strict=True))
+    result["class_auc"] = dict(
+        zip(p.classes.names, metrics.class_auc(p.label, p.scores), strict=True)
+    )
     if "bytes_sent" in p.more:
         result["bytes_sent"] = int(p.more["bytes_sent"].sum())
     if p.probabilities is not None:
         result["no_label"] = int(np.sum(p.predicted == metrics.NO_LABEL))
         result["auc_vlm"] = metrics.macro(metrics.class_auc(p.label, p.probabilities))
     if "sent_conformal" in p.more:
-        result["conformal"] = default_rule(p)
+        result["conformal"] = mistakes(p, p.more["sent_conformal"])
     return result
 
 
-def bootstrap(system: str, p: Table) -> dict[str, ndarray]:
+def flat(result: dict) -> dict[str, float]:
+    """With names such as f1, recall_Violence and conformal_fnr."""
+    groups = {name: result[name] for name in ("recall", "class_auc", "conformal") if name in result}
+    inner = {f"{group}_{name}": groups[group][name] for group in groups for name in groups[group]}
+    return {name: value for name, value in result.items() if not isinstance(value, dict)} | inner
+
+
+def bootstrap(p: Table) -> dict[str, ndarray]:
     """Each headline figure, on each resample of the test videos."""
     rng, count = (
         np.random.default_rng(0),
         len(p.videos),
     )  # the same for all, so differences are paired
-    each = [headline(system, p, rng.integers(count, size=count)) for _ in range(1000)]
+    each = [p.headline(rng.integers(count, size=count)) for _ in range(RESAMPLES)]
     samples = {name: np.array([one[name] for one in each]) for name in each[0]}
-    # Resampling adds noise, and noise only ever raises ECE: take that bias out.
-    if "ece" in samples:
-        bias = np.median(samples["ece"]) - headline(system, p)["ece"]
+    if p.is_gate:  # resampling adds noise, and noise only ever raises ECE: take that bias out
+        bias = np.median(samples["ece"]) - p.headline()["ece"]
         samples["ece"] = np.clip(samples["ece"] - bias, 0, 1)
     return samples
 
@@ -82,47 +78,103 @@ def interval(values: ndarray) -> list[float]:
 
 
 def spread(name: str, values: list[float]) -> dict:
-    worst = max(values) if name in LOWER_IS_BETTER else min(values)
+    worst = max(values) if name.endswith(LOWER_IS_BETTER) else min(values)
     return {"mean": np.mean(values), "sd": np.std(values, ddof=1), "worst": worst, "each": values}
 
 
-def over_draws(tables: dict[Job, Table], more: dict[Job, dict[str, float]]) -> dict:
-    values: dict[str, dict[str, list[float]]] = {}  # system -> figure -> one for each draw
-    for job, p in tables.items():
-        figures = headline(job.system, p) | more.get(job, {})
-        if "sent_conformal" in p.more:
-            figures |= {f"conformal_{name}": default_rule(p)[name] for name in ("fnr", "fpr")}
-        for name, value in figures.items():
-            values.setdefault(job.system, {}).setdefault(name, []).append(value)
-    return {
-        system: {name: spread(name, each) for name, each in figures.items() if len(each) > 1}
-        for system, figures in values.items()
-        if len(figures["f1"]) > 1
+class Results:
+    def __init__(self, tables: dict[Job, Table], frame_aucs: list[tuple[int, str, float]]) -> None:
+        self.tables, self.samples = tables, {job: bootstrap(p) for job, p in tables.items()}
+        self.found = {job: describe(p) for job, p in tables.items()}
+        for draw, system, auc in frame_aucs:
+            self.found.get(Job(draw, system), {})["frame_auc"] = auc
+        self.draws: dict[str, list[Job]] = {}  # of each system
+        for job, samples in self.samples.items():
+            self.found[job]["ci"] = {name: interval(values) for name, values in samples.items()}
+            self.draws.setdefault(job.system, []).append(job)
+        self.first = {system: tables[jobs[0]] for system, jobs in self.draws.items()}
+        gates = {system: p for system, p in self.first.items() if p.is_gate}
+        self.curves = {system: trade_off(p, self.first.get("vlm")) for system, p in gates.items()}
+
+    def points(self) -> list[list]:
+        """trade-off.csv."""
+        names = ["threshold", "sent", "fnr", "fpr", "f1", "hybrid_f1"]
+        rows = [[gate, *map(one.get, names)] for gate in self.curves for one in self.curves[gate]]
+        return [["system", *names], *rows]
+
+    def rows(self) -> list[list]:
+        """results.csv."""
+        rows: list[list] = [["system", "draw", "metric", "value", "low", "high"]]
+        for job, result in self.found.items():
+            for name, value in flat(result).items():
+                figures = value, *result["ci"].get(name, [np.nan] * 2)
+                rows.append([job.system, job.draw, name, *figures])
+        return rows
+
+    def summary(self) -> dict:
+        """results.json. A system of the user's own, or a site alone, is compared with all others."""
+        own = [(b, a) for a, b in combinations(self.draws, 2) if not {a, b} <= set(SYSTEMS)]
+        pairs = PAIRS + [
+            (a, b) for a, b in own if not (a.startswith("site-") and b.startswith("site-"))
+        ]
+        return {
+            "systems": {system: self.found[jobs[0]] for system, jobs in self.draws.items()},
+            "differences": {
+                f"{a} - {b}": self.difference(a, b) for a, b in pairs if self.paired(a, b)
+            },
+            "draws": {
+                system: self.over(jobs) for system, jobs in self.draws.items() if len(jobs) > 1
+            },
+        }
+
+    def over(self, jobs: list[Job]) -> dict[str, dict]:
+        each = [flat(self.found[job]) for job in jobs]
+        return {name: spread(name, [one.get(name, np.nan) for one in each]) for name in each[0]}
+
+    def paired(self, a: str, b: str) -> list[tuple[Job, Job]]:
+        """Their draws, if they have the same videos and classes. A single one meets all the other's."""
+        ours, theirs = self.draws.get(a, []), self.draws.get(b, [])
+        return [
+            (one, other)
+            for one in ours
+            for other in theirs
+            if (one.draw == other.draw or 1 in (len(ours), len(theirs)))
+            and self.tables[one].videos == self.tables[other].videos
+            and set(self.tables[one].classes.anomalies) == set(self.tables[other].classes.anomalies)
+            and self.tables[one].is_gate == self.tables[other].is_gate
+        ]
+
+    def difference(self, a: str, b: str) -> dict[str, dict]:
+        """The mean over the draws. Its interval covers the chance in the test videos, and in the draws."""
+        pairs, result = self.paired(a, b), {}
+        for name in self.samples[pairs[0][0]]:
+            each = [self.found[one][name] - self.found[other][name] for one, other in pairs]
+            samples = np.mean(
+                [self.samples[one][name] - self.samples[other][name] for one, other in pairs], 0
+            )
+            if len(each) > 1:  # by Student's t, the mean of few draws is this unsure
+                error = np.std(each, ddof=1) / np.sqrt(len(each))
+                samples += error * np.random.default_rng(0).standard_t(len(each) - 1, RESAMPLES)
+            result[name] = {"value": np.mean(each), "ci": interval(samples)}
+        return result
+
+
+def operating_point(gate: Table, sent: ndarray, vlm: Table | None) -> dict[str, float]:
+    """What a gate gives if it sends these videos, and with the VLM's answers, its hybrid."""
+    point = mistakes(gate, sent) | {
+        "f1": metrics.f1(gate.label == ANOMALY, sent),
+        "hybrid_f1": np.nan,
     }
+    if vlm and vlm.videos == gate.videos and "if_sent" in vlm.more:
+        predicted = np.where(sent, vlm.more["if_sent"], vlm.classes.normal)
+        point["hybrid_f1"] = metrics.f1_macro(vlm.label, predicted, len(vlm.classes))
+    return point
 
 
-def compute(tables: dict[Job, Table], more: dict[Job, dict[str, float]]) -> dict:
-    """`more` holds figures that predictions alone do not give, such as frame_auc."""
-    first = {job.system: p for job, p in tables.items() if job.draw == 0}
-    systems = {
-        system: describe(system, p) | more.get(Job(0, system), {}) for system, p in first.items()
-    }
-    samples = {system: bootstrap(system, p) for system, p in first.items()}
-    for system in first:
-        systems[system]["ci"] = {name: interval(values) for name, values in samples[system].items()}
-
-    pairs = list(PAIRS)
-    for system, p in first.items():
-        if system not in SYSTEMS:  # a site alone, or a user's own method
-            pairs.append((system, "f-binary" if is_gate(system, p) else "f-hybrid"))
-    differences = {}
-    for a, b in pairs:
-        if a in first and b in first and first[a].videos == first[b].videos:
-            differences[f"{a} - {b}"] = {
-                name: {
-                    "value": systems[a][name] - systems[b][name],
-                    "ci": interval(samples[a][name] - samples[b][name]),
-                }
-                for name in samples[a]
-            }
-    return {"systems": systems, "differences": differences, "draws": over_draws(tables, more)}
+def trade_off(gate: Table, vlm: Table | None) -> list[dict[str, float]]:
+    """From a threshold that sends nothing to one that sends everything."""
+    p = gate.scores[:, ANOMALY]
+    thresholds = np.unique(np.quantile(p, np.linspace(0, 1, 400), method="lower"))  # enough to draw
+    return [
+        {"threshold": t} | operating_point(gate, p >= t, vlm) for t in [np.inf, *thresholds[::-1]]
+    ]

@@ -1,6 +1,7 @@
 """One training of an experiment, done once: its folder is named after its settings, data and code."""
 
 import json
+import math
 import timeit
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,10 +45,10 @@ class Training:
     def origin(self) -> dict:
         """All that its weights follow from. It is kept in the folder, as origin.json."""
         return {
-            "recipe": asdict(self.recipe),
+            "recipe": asdict(self.recipe) | {"segment": None},  # which is screening's
             "data": [site.data for site in self.declared.values()],
             "precision": self.settings.options.precision,
-            "code": provenance.training_code(self.network),
+            "code": provenance.training_code() | {"network": str(self.network(2))},
         }
 
     @property
@@ -61,38 +62,32 @@ class Training:
             return options.trained / self.recipe.task
         return options.out / "models" / f"{self.name}-{storage.fingerprint(self.origin)[:12]}"
 
-    def finished(self) -> Checkpoint | None:
+    def trained(self) -> Checkpoint | None:
+        """Its checkpoint, if that has all rounds. One from --trained must be what this run would train."""
         file = self.folder / models.CHECKPOINT
-        stored = (
-            replace(models.read_checkpoint(file), policy=self.settings.policy)
-            if file.exists()
-            else None
-        )
+        stored = models.read_checkpoint(file).under(*self.settings[:2]) if file.exists() else None
+        if not self.is_given:
+            return stored if stored and not stored.rounds_left else None
         if not stored or not stored.finished:
-            if self.is_given:
-                raise Refusal(
-                    f"{file} is missing, unfinished or lacks --refit: mend --trained, or narrow --systems"
-                )
-            return None
+            raise Refusal(
+                f"{file} is missing or unfinished, or lacks this --refit or --segment:"
+                " mend --trained, or narrow --systems"
+            )
         require_same(self.folder, asdict(stored.recipe), asdict(self.recipe))
         for n, ours in self.declared.items():
             theirs = stored.sites.get(n, Declaration([], ""))
-            if (
-                self.is_given
-                and theirs.data != ours.data
-                and (theirs.binds or theirs.counts != ours.counts)
-            ):
+            if theirs.data != ours.data and (theirs.binds or theirs.counts != ours.counts):
                 raise Refusal(
                     f"{file} had other videos: give the --data and --alpha of partition.py"
                 )
         return stored
 
     def run(self) -> Checkpoint:
-        checkpoint = self.finished()
+        checkpoint = self.trained()
         state = "already trained" if checkpoint else self.why()
         print(f"\n{self.folder.name}, seed {self.recipe.seed}: {state}")
-        if not checkpoint:
-            storage.write(self.folder / "origin.json", json.dumps(self.origin, indent=1))
+        if not checkpoint or not checkpoint.finished:
+            storage.write(self.folder / "origin.json", storage.as_json(self.origin))
             self.fit()
             checkpoint = models.read_checkpoint(self.folder / models.CHECKPOINT)
         quality.describe(checkpoint)
@@ -141,7 +136,7 @@ class Training:
         start = models.resume(file, pooled.model, recipe, policy)
         federation = Federation(start, file, LocalSites(sites), pooled.model)
         if not is_federated:
-            federation.record(centralized_rounds(pooled, start))
+            federation.record(centralized_rounds(pooled, federation, sites))
         federation.train()  # after centralized rounds, only validation is left
 
     def pooled(self) -> train.Trainer:
@@ -153,18 +148,22 @@ class Training:
         )
 
 
-def centralized_rounds(pooled: train.Trainer, start: Checkpoint) -> Iterator[Round]:
+def centralized_rounds(
+    pooled: train.Trainer, federation: Federation, sites: list[Site]
+) -> Iterator[Round]:
     """Their state is Adam's moments and step counts, named "<parameter's number>/<what>"."""
+    start, adam = federation.checkpoint, train.new_optimizer(pooled.model)
     pooled.model.load_state_dict(start.weights)
-    adam = train.new_optimizer(pooled.model)
     load_state(adam, start.state)
+    videos = sum(len(site.validation) for site in sites) or math.nan
     for loss in train.centralized(pooled, adam, start.rounds_left):
-        state = {
-            f"{number}/{what}": tensor.to("cpu", copy=True)
-            for number, own in adam.state_dict()["state"].items()
-            for what, tensor in own.items()
+        first = federation.checkpoint.weights  # of this round
+        federation.validation_loss = sum(site.validation_loss(first) for site in sites) / videos
+        state = adam.state_dict()["state"]
+        named = {
+            f"{number}/{what}": state[number][what] for number in state for what in state[number]
         }
-        yield Round(weights_of(pooled.model), [], loss, state)
+        yield Round(weights_of(pooled.model), [], loss, named)
 
 
 def load_state(adam: Adam, state: Weights) -> None:

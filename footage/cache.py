@@ -130,6 +130,14 @@ def build(videos: list[Found], fps: float, folder: Path, note: Note = say) -> li
             frames = partial(read_frames, file, label.frames)
             seconds = partial(seconds_at, fps=fps, gaps=label.gaps)
             result.append(
-                Video(video.name, video.label, frames, seconds, label.digest, unit=video.unit)
+                Video(
+                    video.name,
+                    video.label,
+                    frames,
+                    seconds,
+                    label.digest,
+                    str(video.source.path),
+                    unit=video.unit,
+                )
             )
     return result

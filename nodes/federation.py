@@ -41,12 +41,16 @@ class Federation:
     file: Path  # where it is kept
     sites: Hub | LocalSites
     model: nn.Module  # says which of the weights are parameters
+    # Of the weights that were last handed out, so it needs no transfer of its own.
+    validation_loss: float = math.nan
 
     def train(self) -> None:
         """Go on from the checkpoint, to the end."""
         self.checkpoint = start = replace(self.checkpoint, sites=dict(self.sites.declared))
         if start.rounds_left:
-            self.record(fedavg.federate(start.weights, start.rounds_left, self.updates))
+            self.record(
+                fedavg.federate(start.weights, start.state, start.rounds_left, self.updates)
+            )
         self.finish()
 
     def updates(self, round_: int, weights: Weights) -> list[fedavg.Update]:
@@ -58,7 +62,8 @@ class Federation:
                 checks.tensors(reply, weights),
                 sum(self.sites.declared[site].counts),
             )
-            steps = recipe.epochs * math.ceil(examples / recipe.batch)
+            # Those of all sites so far, since a method may keep some weights at their site.
+            steps = (round_ + 1) * recipe.epochs * math.ceil(sum(task.counts) / recipe.batch)
             checks.within_reach(trained, parameters, steps, recipe.lr)
             return fedavg.Update(site, trained, examples, reply.loss)
 
@@ -71,13 +76,16 @@ class Federation:
         # A sample of the bytes tells weights apart. After a restart it is the same, so no work is lost.
         task.id = f"{task.title} {zlib.crc32(packed[::97])}"
 
-        def checked(site: int, reply: pb.Reply) -> Any:
+        def checked(site: int, reply: pb.Reply) -> tuple[Any, float, int]:
             try:
-                return read(site, reply)
+                return read(site, reply), reply.validation_loss, reply.validation_videos
             except Refusal as problem:
                 raise Refusal(f"{task.title}: the answer of site-{site} has {problem}") from None
 
-        return self.sites.ask(task, checked)
+        answers = self.sites.ask(task, checked)
+        _, losses, videos = zip(*answers.values(), strict=True)
+        self.validation_loss = sum(losses) / (sum(videos) or math.nan)
+        return {site: answer for site, (answer, _, _) in answers.items()}
 
     def record(self, rounds: Iterator[fedavg.Round]) -> None:
         """Print each round and save it, of a centralized training too."""
@@ -90,15 +98,18 @@ class Federation:
                 self.checkpoint = now = replace(
                     self.checkpoint,
                     weights=result.weights,
-                    state=result.state,
+                    state={name: one.to("cpu", copy=True) for name, one in result.state.items()},
+                    validation_losses=[*self.checkpoint.validation_losses, self.validation_loss],
                     history=[*self.checkpoint.history, RoundRecord(result.loss, result.sites)],
                     sites=dict(self.sites.declared),
                 )
                 saving.result()
                 saving = writer.submit(now.write, self.file)
                 left = round((time.monotonic() - started) / count * len(now.rounds_left))
-                title = f"round {len(now.history)}/{now.recipe.rounds}"
-                say(f"{title}: loss {result.loss:.3f}, {timedelta(seconds=left)} left")
+                say(
+                    f"round {len(now.history)}/{now.recipe.rounds}: loss {result.loss:.3f}, validation"
+                    f" loss {self.validation_loss:.3f} at its start, {timedelta(seconds=left)} left"
+                )
             saving.result()
 
     def finish(self) -> None:
@@ -112,8 +123,10 @@ class Federation:
                 task, last.weights, lambda _, reply: refit.Sums(**checks.tensors(reply, like))
             )
             self.checkpoint = replace(last, refitted=refit.fit(list(sums.values()), layer))
-        if last.recipe.task == "binary":
-            self.validate()
+        self.validate()
+        say(f"after round {last.recipe.rounds}: validation loss {self.validation_loss:.3f}")
+        losses = [*last.validation_losses[: last.recipe.rounds], self.validation_loss]
+        self.checkpoint = replace(self.checkpoint, validation_losses=losses)
         self.checkpoint.write(self.file)
 
     def validate(self) -> None:

@@ -75,7 +75,9 @@ def own_settings(preset: str, given: dict[str, Any]) -> Settings:
     """A run that has begun keeps its settings, whatever its preset means today."""
     out, stored = given["out"], models.stored_settings(given["out"])
     plain, settings = configure(preset, **given), configure(preset, stored, **given)
-    require_same(out, stored, values_of(settings.recipe), free=asdict(settings.policy))
+    require_same(
+        out, stored, values_of(settings.recipe), free=["segment", *asdict(settings.policy)]
+    )
     kept = differences(values_of(*settings[:2]), values_of(*plain[:2]))
     if kept:
         say(f"{out} keeps its own settings: {'; '.join(kept)}")

@@ -1,10 +1,14 @@
 """A site's side of a round: its three jobs, whether it is asked over gRPC or from this process."""
 
-from .. import fedavg, gate, partition, refit, train
+from dataclasses import replace
+
+import numpy as np
+
+from .. import clips, fedavg, gate, partition, refit, train
 from ..beyond import conformal
 from ..beyond.precision import Hardware
 from ..config import Recipe
-from ..model import BACKBONE, Network, new_model
+from ..model import BACKBONE, Network, Weights, new_model
 from ..partition import Video
 from ..proto import fedgate_pb2 as pb
 from ..proto import wire
@@ -32,20 +36,38 @@ class Site:
     ) -> None:
         self.recipe, self.hardware, self.declaration = recipe, hardware, declare(videos, recipe)
         training, self.validation = partition.set_aside(videos, recipe.validation, recipe.seed)
-        self.model = new_model(recipe, hardware, network)
-        self.trainer = train.Trainer(self.model, training, recipe, hardware, number)
+        self.trainer = train.Trainer(
+            new_model(recipe, hardware, network), training, recipe, hardware, number
+        )
+        # The global model. Only fedavg.py touches the trainer's, so a method may keep state there.
+        self.model = new_model(recipe, hardware, network).eval()
 
     def answer(self, task: pb.Task) -> pb.Reply:
         weights, all_counts = wire.unpack(task.weights), list(task.counts)
         models.require_fit(weights, self.model)
+        reply = pb.Reply(task=task.id, validation_videos=len(self.validation))
+        reply.validation_loss = self.validation_loss(weights)
         if task.job == pb.Task.TRAIN:
             update = fedavg.local_update(self.trainer, task.round, weights, all_counts)
-            return pb.Reply(task=task.id, tensors=wire.pack(update.weights), loss=update.loss)
+            reply.tensors, reply.loss = wire.pack(update.weights), update.loss
+        elif task.job == pb.Task.SUM:
+            sums = refit.local_sums(replace(self.trainer, model=self.model), all_counts)
+            reply.tensors = wire.pack(sums._asdict())
+        elif self.recipe.task == "binary":
+            reply.validation.extend(self.validate())
+        return reply
+
+    def validation_loss(self, weights: Weights) -> float:
+        """Take on these weights, and sum their plain cross-entropy on the middle clip of each video."""
         self.model.load_state_dict(weights)
-        if task.job == pb.Task.SUM:
-            sums = refit.local_sums(self.trainer, all_counts)
-            return pb.Reply(task=task.id, tensors=wire.pack(sums._asdict()))
-        return pb.Reply(task=task.id, validation=self.validate())
+        total, size = 0.0, max(self.recipe.batch, gate.MAX_BATCH)
+        for first in range(0, len(self.validation), size):
+            videos = self.validation[first : first + size]
+            pixels = np.stack([clips.middle_clip(video.frames(), self.recipe) for video in videos])
+            logits = gate.logits_of(self.model, pixels, self.recipe, self.hardware)  # (B, C)
+            own = logits[range(len(videos)), train.targets(videos, self.recipe)]
+            total += float(np.sum(np.logaddexp.reduce(logits, 1) - own))
+        return total
 
     def validate(self) -> list[pb.Validated]:
         scored = gate.score_videos(self.model, self.validation, self.recipe, self.hardware)

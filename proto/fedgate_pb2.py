@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66\x65\x64gate/proto/fedgate.proto\x12\x07\x66\x65\x64gate\"\x07\n\x05\x45mpty\"@\n\x0b\x44\x65scription\x12\x0e\n\x06recipe\x18\x01 \x01(\t\x12\x0c\n\x04site\x18\x02 \x01(\r\x12\x13\n\x0bvlm_problem\x18\x03 \x01(\t\"\xae\x01\n\x04Task\x12\x1e\n\x03job\x18\x01 \x01(\x0e\x32\x11.fedgate.Task.Job\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07weights\x18\x03 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x04 \x03(\x04\x12\r\n\x05title\x18\x05 \x01(\t\x12\n\n\x02id\x18\x06 \x01(\t\";\n\x03Job\x12\x08\n\x04WAIT\x10\x00\x12\t\n\x05TRAIN\x10\x01\x12\x0c\n\x08VALIDATE\x10\x02\x12\x07\n\x03SUM\x10\x03\x12\x08\n\x04\x44ONE\x10\x04\"y\n\x05Reply\x12\x1b\n\x04join\x18\x01 \x01(\x0b\x32\r.fedgate.Join\x12\x0c\n\x04task\x18\x02 \x01(\t\x12\x0f\n\x07tensors\x18\x03 \x01(\x0c\x12\x0c\n\x04loss\x18\x04 \x01(\x01\x12&\n\nvalidation\x18\x05 \x03(\x0b\x32\x12.fedgate.Validated\"X\n\x04Join\x12\x0f\n\x07process\x18\x01 \x01(\t\x12\x0e\n\x06recipe\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\t\x12\x0e\n\x06\x63ounts\x18\x04 \x03(\x04\x12\x11\n\tanomalies\x18\x05 \x03(\t\"M\n\tValidated\x12\x11\n\tanomalous\x18\x01 \x01(\x08\x12\x0c\n\x04mean\x18\x02 \x01(\x01\x12\x0f\n\x07highest\x18\x03 \x01(\x01\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\"\x17\n\x04Sign\x12\x0f\n\x07process\x18\x01 \x01(\t\"\x1c\n\x0bGateRequest\x12\r\n\x05known\x18\x01 \x01(\t\"\x15\n\x04Gate\x12\r\n\x05model\x18\x01 \x01(\x0c\"(\n\x06\x46rames\x12\r\n\x05jpegs\x18\x01 \x03(\x0c\x12\x0f\n\x07seconds\x18\x02 \x03(\x01\"1\n\x07Verdict\x12\x11\n\tpredicted\x18\x01 \x01(\t\x12\x13\n\x0bprobability\x18\x02 \x01(\x01\x32\xe9\x01\n\x07\x46\x65\x64Gate\x12\x30\n\x08\x44\x65scribe\x12\x0e.fedgate.Empty\x1a\x14.fedgate.Description\x12%\n\x04Next\x12\x0e.fedgate.Reply\x1a\r.fedgate.Task\x12&\n\x05Pulse\x12\r.fedgate.Sign\x1a\x0e.fedgate.Empty\x12.\n\x07GetGate\x12\x14.fedgate.GateRequest\x1a\r.fedgate.Gate\x12-\n\x08\x43lassify\x12\x0f.fedgate.Frames\x1a\x10.fedgate.Verdictb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66\x65\x64gate/proto/fedgate.proto\x12\x07\x66\x65\x64gate\"\x07\n\x05\x45mpty\"@\n\x0b\x44\x65scription\x12\x0e\n\x06recipe\x18\x01 \x01(\t\x12\x0c\n\x04site\x18\x02 \x01(\r\x12\x13\n\x0bvlm_problem\x18\x03 \x01(\t\"\xae\x01\n\x04Task\x12\x1e\n\x03job\x18\x01 \x01(\x0e\x32\x11.fedgate.Task.Job\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07weights\x18\x03 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x04 \x03(\x04\x12\r\n\x05title\x18\x05 \x01(\t\x12\n\n\x02id\x18\x06 \x01(\t\";\n\x03Job\x12\x08\n\x04WAIT\x10\x00\x12\t\n\x05TRAIN\x10\x01\x12\x0c\n\x08VALIDATE\x10\x02\x12\x07\n\x03SUM\x10\x03\x12\x08\n\x04\x44ONE\x10\x04\"\xad\x01\n\x05Reply\x12\x1b\n\x04join\x18\x01 \x01(\x0b\x32\r.fedgate.Join\x12\x0c\n\x04task\x18\x02 \x01(\t\x12\x0f\n\x07tensors\x18\x03 \x01(\x0c\x12\x0c\n\x04loss\x18\x04 \x01(\x01\x12&\n\nvalidation\x18\x05 \x03(\x0b\x32\x12.fedgate.Validated\x12\x17\n\x0fvalidation_loss\x18\x06 \x01(\x01\x12\x19\n\x11validation_videos\x18\x07 \x01(\r\"X\n\x04Join\x12\x0f\n\x07process\x18\x01 \x01(\t\x12\x0e\n\x06recipe\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\t\x12\x0e\n\x06\x63ounts\x18\x04 \x03(\x04\x12\x11\n\tanomalies\x18\x05 \x03(\t\"M\n\tValidated\x12\x11\n\tanomalous\x18\x01 \x01(\x08\x12\x0c\n\x04mean\x18\x02 \x01(\x01\x12\x0f\n\x07highest\x18\x03 \x01(\x01\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\"\x17\n\x04Sign\x12\x0f\n\x07process\x18\x01 \x01(\t\"\x1c\n\x0bGateRequest\x12\r\n\x05known\x18\x01 \x01(\t\"\x15\n\x04Gate\x12\r\n\x05model\x18\x01 \x01(\x0c\"(\n\x06\x46rames\x12\r\n\x05jpegs\x18\x01 \x03(\x0c\x12\x0f\n\x07seconds\x18\x02 \x03(\x01\"1\n\x07Verdict\x12\x11\n\tpredicted\x18\x01 \x01(\t\x12\x13\n\x0bprobability\x18\x02 \x01(\x01\x32\xe9\x01\n\x07\x46\x65\x64Gate\x12\x30\n\x08\x44\x65scribe\x12\x0e.fedgate.Empty\x1a\x14.fedgate.Description\x12%\n\x04Next\x12\x0e.fedgate.Reply\x1a\r.fedgate.Task\x12&\n\x05Pulse\x12\r.fedgate.Sign\x1a\x0e.fedgate.Empty\x12.\n\x07GetGate\x12\x14.fedgate.GateRequest\x1a\r.fedgate.Gate\x12-\n\x08\x43lassify\x12\x0f.fedgate.Frames\x1a\x10.fedgate.Verdictb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,22 +39,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TASK']._serialized_end=290
   _globals['_TASK_JOB']._serialized_start=231
   _globals['_TASK_JOB']._serialized_end=290
-  _globals['_REPLY']._serialized_start=292
-  _globals['_REPLY']._serialized_end=413
-  _globals['_JOIN']._serialized_start=415
-  _globals['_JOIN']._serialized_end=503
-  _globals['_VALIDATED']._serialized_start=505
-  _globals['_VALIDATED']._serialized_end=582
-  _globals['_SIGN']._serialized_start=584
-  _globals['_SIGN']._serialized_end=607
-  _globals['_GATEREQUEST']._serialized_start=609
-  _globals['_GATEREQUEST']._serialized_end=637
-  _globals['_GATE']._serialized_start=639
-  _globals['_GATE']._serialized_end=660
-  _globals['_FRAMES']._serialized_start=662
-  _globals['_FRAMES']._serialized_end=702
-  _globals['_VERDICT']._serialized_start=704
-  _globals['_VERDICT']._serialized_end=753
-  _globals['_FEDGATE']._serialized_start=756
-  _globals['_FEDGATE']._serialized_end=989
+  _globals['_REPLY']._serialized_start=293
+  _globals['_REPLY']._serialized_end=466
+  _globals['_JOIN']._serialized_start=468
+  _globals['_JOIN']._serialized_end=556
+  _globals['_VALIDATED']._serialized_start=558
+  _globals['_VALIDATED']._serialized_end=635
+  _globals['_SIGN']._serialized_start=637
+  _globals['_SIGN']._serialized_end=660
+  _globals['_GATEREQUEST']._serialized_start=662
+  _globals['_GATEREQUEST']._serialized_end=690
+  _globals['_GATE']._serialized_start=692
+  _globals['_GATE']._serialized_end=713
+  _globals['_FRAMES']._serialized_start=715
+  _globals['_FRAMES']._serialized_end=755
+  _globals['_VERDICT']._serialized_start=757
+  _globals['_VERDICT']._serialized_end=806
+  _globals['_FEDGATE']._serialized_start=809
+  _globals['_FEDGATE']._serialized_end=1042
 # @@protoc_insertion_point(module_scope)

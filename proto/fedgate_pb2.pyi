@@ -49,18 +49,22 @@ class Task(_message.Message):
     def __init__(self, job: _Optional[_Union[Task.Job, str]] = ..., round: _Optional[int] = ..., weights: _Optional[bytes] = ..., counts: _Optional[_Iterable[int]] = ..., title: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("join", "task", "tensors", "loss", "validation")
+    __slots__ = ("join", "task", "tensors", "loss", "validation", "validation_loss", "validation_videos")
     JOIN_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_LOSS_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_VIDEOS_FIELD_NUMBER: _ClassVar[int]
     join: Join
     task: str
     tensors: bytes
     loss: float
     validation: _containers.RepeatedCompositeFieldContainer[Validated]
-    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., task: _Optional[str] = ..., tensors: _Optional[bytes] = ..., loss: _Optional[float] = ..., validation: _Optional[_Iterable[_Union[Validated, _Mapping]]] = ...) -> None: ...
+    validation_loss: float
+    validation_videos: int
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., task: _Optional[str] = ..., tensors: _Optional[bytes] = ..., loss: _Optional[float] = ..., validation: _Optional[_Iterable[_Union[Validated, _Mapping]]] = ..., validation_loss: _Optional[float] = ..., validation_videos: _Optional[int] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("process", "recipe", "data", "counts", "anomalies")

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 import threading
@@ -23,6 +24,7 @@ TOPICS = {
     Policy: ": routing and the VLM",
 }
 FLAGS = {f.name: f for kind in TOPICS for f in fields(kind) if f.metadata}
+TOPIC = {f.name: topic for kind, topic in TOPICS.items() for f in fields(kind)}
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,18 +32,20 @@ class Parser(argparse.ArgumentParser):
         raise Refusal(f"{message}; see --help")
 
 
-def add_flag(group: Any, setting: Field) -> None:
+def add_flag(group: Any, setting: Field) -> argparse.Action:
     name, text = flag(setting.name), setting.metadata["help"]
     if setting.type is bool:
-        group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
-        return
+        return group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
     if setting.default is not None and setting.name != "classes":
         text += f" [{setting.default}]"
     kind, *_ = get_args(setting.type) or [setting.type]  # of "int | None", int
-    group.add_argument(name, type=kind, metavar="|".join(setting.metadata["of"]) or "X", help=text)
+    return group.add_argument(
+        name, type=kind, metavar="|".join(setting.metadata["of"]) or "X", help=text
+    )
 
 
-def parser(about: str) -> Parser:
+def parser(about: str, role: str | None) -> Parser:
+    """Its help has only the flags of this role."""
     top = Parser(
         usage="%(prog)s --role ROLE [options] [PATH ...]",
         description=about,
@@ -56,19 +60,19 @@ def parser(about: str) -> Parser:
     )
     top.add_argument("paths", nargs="*", metavar="PATH", help="for screen: video files and folders")
     groups: dict[str, Any] = {}
-    for kind, topic in TOPICS.items():
-        for setting in fields(kind):
-            if setting.metadata:
-                title = f"--role {', '.join(setting.metadata['roles'])}{topic}"
-                if title not in groups:
-                    groups[title] = top.add_argument_group(title)
-                add_flag(groups[title], setting)
+    for name, setting in FLAGS.items():
+        title = f"--role {role or ', '.join(setting.metadata['roles'])}{TOPIC[name]}"
+        if title not in groups:
+            groups[title] = top.add_argument_group(title)
+        added = add_flag(groups[title], setting)
+        added.help = added.help if role in (None, *setting.metadata["roles"]) else argparse.SUPPRESS
     return top
 
 
 def parse(about: str, arguments: list[str] | None = None) -> tuple[str, str, list[str], dict]:
     """The role, the preset, the paths, and only those flags that were typed, with --out."""
-    given = vars(parser(about).parse_intermixed_args(arguments))
+    typed = re.search(rf"--role[ =]({'|'.join(ROLES)})\b", " ".join(arguments or sys.argv))
+    given = vars(parser(about, typed and typed[1]).parse_intermixed_args(arguments))
     role, paths = given.pop("role"), given.pop("paths", [])
     for name in given:
         roles = ["all", "server"] if name == "preset" else FLAGS[name].metadata["roles"]

@@ -5,6 +5,7 @@ Both are safetensors files, with their notes as JSON under the metadata key "fed
 
 import hashlib
 import json
+import math
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -106,6 +107,8 @@ class Checkpoint:
     policy: Policy
     sites: dict[int, Declaration] = field(default_factory=dict)
     history: list[RoundRecord] = field(default_factory=list)
+    # At the start of each round, and after the last. NaN if it was not measured.
+    validation_losses: list[float] = field(default_factory=list)
     validation: list[Validated] | None = None  # None until training is over
     validated_by: list[int] = field(default_factory=list)
     state: Weights = field(default_factory=dict)  # what else the next round needs
@@ -123,6 +126,12 @@ class Checkpoint:
     def rounds_left(self) -> range:
         return range(len(self.history), self.recipe.rounds)
 
+    def under(self, recipe: Recipe, policy: Policy) -> "Checkpoint":
+        """With today's settings of screening. Another --segment needs the validation scores again."""
+        validation = self.validation if recipe.segment == self.recipe.segment else None
+        own = replace(self.recipe, segment=recipe.segment)
+        return replace(self, recipe=own, policy=policy, validation=validation)
+
     def write(self, path: Path) -> None:
         notes = {
             "recipe": asdict(self.recipe),
@@ -130,6 +139,7 @@ class Checkpoint:
             "release": VERSION,
             "sites": {site: self.sites[site]._asdict() for site in sorted(self.sites)},
             "history": [record._asdict() for record in self.history],
+            "validation_losses": self.validation_losses,
             "validation": self.validation,
             "validated_by": self.validated_by,
         }
@@ -152,7 +162,7 @@ def resume(file: Path, model: nn.Module, recipe: Recipe, policy: Policy) -> Chec
     checkpoint = read_checkpoint(file)
     require_fit(checkpoint.weights, model)
     print(f"resuming after round {len(checkpoint.history)} of {recipe.rounds}")
-    return replace(checkpoint, policy=policy)
+    return checkpoint.under(recipe, policy)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -174,6 +184,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
         },
         history=[
             RoundRecord(entry.get("loss"), entry.get("sites", [])) for entry in notes["history"]
+        ],
+        validation_losses=[
+            math.nan if loss is None else loss
+            for loss in notes.get("validation_losses", [None] * len(notes["history"]))
         ],
         validation=None if rows is None else [Validated(*row) for row in rows],
         validated_by=notes.get("validated_by", []),
@@ -261,7 +275,7 @@ def digest(tensors: Weights, notes: dict[str, Any]) -> str:
 
 def pack(weights: Weights, notes: dict[str, Any]) -> bytes:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
-    notes = json.loads(json.dumps({"format": FORMAT} | notes))  # as they will be read
+    notes = json.loads(storage.as_json({"format": FORMAT} | notes))  # as they will be read
     return save(tensors, {"fedgate": json.dumps(notes | {"sha256": digest(tensors, notes)})})
 
 

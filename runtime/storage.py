@@ -15,6 +15,11 @@ from ..config import Refusal
 PARTIAL = ".fedgate-partial-"
 
 
+def as_json(value: Any) -> str:
+    """With null for NaN, which JSON does not have."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=1)
+
+
 def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 

@@ -13,7 +13,7 @@ from .terminal import printable
 def as_csv(rows: Iterable[Sequence]) -> str:
     def cell(value: object) -> object:
         if not isinstance(value, str):
-            return value
+            return value if value == value else ""  # NaN is an empty cell
         # A spreadsheet would run a name that starts like a formula.
         return "'" * value.startswith(tuple("=+-@")) + printable(value)
 

@@ -5,17 +5,32 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from helpers import ROOT, TINY, eventually, model_server, same_weights, serving, table, tiny
+import torch
+from helpers import (
+    ROOT,
+    TINY,
+    eventually,
+    in_one_process,
+    model_server,
+    same_weights,
+    serving,
+    table,
+    tiny,
+)
 from pytest import approx
 from test_screen import lines
 
 import fedgate
-from fedgate import train
+from fedgate import clips, partition, train
+from fedgate.beyond.precision import CPU
 from fedgate.config import SYSTEMS, Refusal
-from fedgate.experiment import compare, deal, launch, run, trainings
+from fedgate.experiment import compare, deal, launch, provenance, run, trainings
 from fedgate.model import BACKBONE
 from fedgate.runtime import models
 from fedgate.screening import run as screen
@@ -66,7 +81,14 @@ def test_all_systems_then_reruns_then_screening(
             assert both["predicted"] == {"0": "NormalVideos", "1": "Violence"}[first["sent"]]
             assert both["score_NormalVideos"] == first["score_NormalVideos"]
             assert (both["bytes_sent"] == "0") == (first["sent"] == "0")
+            assert len(both["shown_at"].split()) == 2 * int(first["sent"])
+            assert first["path"].startswith(str(scenes.data)) and first["path"].endswith(
+                first["video"]
+            )
         windows = table(out / "windows/f-binary.csv")
+        for row in gate:
+            its = [window for window in windows if window["video"] == row["video"]]
+            assert row["highest_at"] == max(its, key=lambda one: float(one["score"]))["start"]
         assert [(row["start"], row["end"]) for row in windows[:3]] == [
             ("0.0", "2.333"),
             ("2.667", "5.0"),
@@ -209,49 +231,97 @@ def test_a_site_alone_trains_on_its_own_videos_only(experiment, scenes, monkeypa
     assert "| site-2-binary - f-binary |" in (out / "report.md").read_text()
 
 
-def test_the_docs_recipes_work_and_changed_code_trains_again(start, scenes, tmp_path):
-    copy = shutil.copytree(
-        ROOT,
-        tmp_path / "copy",
-        ignore=shutil.ignore_patterns(".*", "runs", "fedgate-cache", "data"),
-    )
-    settings = TINY | {
-        "rounds": 1,
-        "data": scenes.data,
-        "cache": scenes.cache,
-        "systems": "f-binary",
-    }
-
-    def rerun(**more):
-        return start("all", root=copy, **settings | {"in_process": True} | more).ends(0).output
+@pytest.fixture
+def clone(start, scenes, tmp_path):
+    """A copy of the code to edit, with the diffs of docs/recipes.md."""
+    unwanted = shutil.ignore_patterns(".*", "runs", "fedgate-cache", "data")
+    root = shutil.copytree(ROOT, tmp_path / "copy", ignore=unwanted)
+    diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    usual = TINY | {"data": scenes.data, "cache": scenes.cache, "systems": "f-binary"}
 
     def apply(patch):
-        subprocess.run(
-            ["git", "apply", "--recount", "--unidiff-zero"],
-            input=patch,
-            cwd=copy,
-            text=True,
-            check=True,
-        )
+        command = ["git", "apply", "--recount", "--unidiff-zero"]
+        subprocess.run(command, input=patch, cwd=root, text=True, check=True)
 
-    backbone, fedprox = re.findall(
-        r"```diff\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL
+    return SimpleNamespace(
+        root=root,
+        apply=apply,
+        run=lambda **more: start("all", root=root, **usual | {"in_process": True} | more),
+        **dict(zip(["backbone", "fedprox", "fedavgm", "fedbn"], diffs, strict=True)),
     )
-    # Over 32 MiB, too.
-    apply(backbone.replace("Linear(16,", "Linear(16, 600_000), nn.Linear(600_000,"))
-    rerun(in_process=False)
+
+
+def test_the_recipes_for_a_network_and_a_loss_work_and_train_again(clone, tmp_path):
+    # Over 32 MiB, too, and with buffers that no step of Adam bounds.
+    wide = "Linear(16, 600_000), nn.utils.spectral_norm(nn.Linear(600_000, classes))"
+    clone.apply(clone.backbone.replace("Linear(16, classes)", wide))
+    clone.run(rounds=1, in_process=False).ends(0)
     assert "CNN: Tiny" in (tmp_path / "runs/all/report.md").read_text()
-    for file, addition in [("experiment/report.py", "EDITED = True"), ("train.py", "# a comment")]:
-        (copy / file).write_text(f"{(copy / file).read_text()}{addition}\n")
-    assert "already trained" in rerun()
-    apply(fedprox)
-    assert "stays, but it had another train.py" in rerun()
-    first, second = (
-        models.read_model(file) for file in tmp_path.glob("runs/all/models/*/model.safetensors")
-    )
+    for file in ("experiment/report.py", "screening/judge.py"):
+        (clone.root / file).write_text(f"{(clone.root / file).read_text()}EDITED = True\n")
+    again = clone.run(rounds=1, segment=3).ends(0).output
+    assert "already trained" in again and "round 1/1" not in again
+    assert models.read_model(trained(tmp_path / "runs/all")).recipe.segment == 3
+    clone.apply(clone.fedprox)
+    assert "stays, but it had another train.py" in clone.run(rounds=1).ends(0).output
+    first, second = map(models.read_model, tmp_path.glob("runs/all/models/*/model.safetensors"))
     assert not same_weights(first.weights, second.weights)
     with pytest.raises(Refusal, match="another network than LiteCNN3D"):
         fedgate.load(next(tmp_path.glob("runs/all/models/*/model.safetensors")), "fixed")
+
+
+def test_fedavgm_resumes_with_its_momentum(clone, tmp_path, scenes):
+    clone.apply(clone.fedavgm)
+    clone.run(rounds=4, out="whole").ends(0)
+    clone.run(rounds=4, out="killed", in_process=False).says("round 3/4: loss").kill()
+    clone.run(rounds=4, out="killed").says("resuming after round").ends(0)
+    whole, resumed = (
+        models.read_model(trained(tmp_path / out)).weights for out in ("whole", "killed")
+    )
+    assert same_weights(whole, resumed)
+    assert not same_weights(
+        whole, in_one_process(scenes.sites, tiny(rounds=4), tmp_path / "f").weights
+    )
+
+
+def test_fedbn_in_one_process_equals_grpc(clone, tmp_path, scenes):
+    clone.apply(clone.fedbn)
+    clone.run(out="one").ends(0), clone.run(out="grpc", in_process=False).ends(0)
+    one, grpc = (models.read_model(trained(tmp_path / out)).weights for out in ("one", "grpc"))
+    assert same_weights(one, grpc)
+    assert not same_weights(one, in_one_process(scenes.sites, tiny(), tmp_path / "f").weights)
+
+
+def test_any_edit_that_can_change_weights_is_seen(clone, tmp_path, monkeypatch):
+    monkeypatch.setattr(provenance, "ROOT", clone.root)
+    (own := tmp_path / "elsewhere.py").touch()
+    monkeypatch.setitem(sys.modules, "elsewhere", SimpleNamespace(__file__=str(own)))
+
+    def is_seen(file, addition="EDITED = True\n"):
+        before = provenance.training_code()
+        with open(clone.root / file, "a") as opened:
+            opened.write(addition)
+        return provenance.training_code() != before
+
+    assert all(
+        map(is_seen, ["nodes/federation.py", "footage/reader.py", "experiment/trainings.py"])
+    )
+    assert is_seen("my_network.py") and is_seen(own)
+    assert not is_seen("experiment/sections.py") and not is_seen("train.py", "# a comment\n")
+
+
+def test_the_validation_loss_is_the_global_models_on_the_pooled_videos(experiment, scenes):
+    out = experiment(systems="c-binary,f-binary,f-multi", in_process=True, rounds=2)
+    losses = json.loads((out / "run.json").read_text())["validation_losses"]
+    videos = [one for site in scenes.sites for one in partition.set_aside(site, 0.2, 0)[1]]
+    for name, (_, last) in losses.items():
+        saved = models.read_model(trained(out, name))
+        model = models.restore(saved.weights, saved.recipe, CPU).eval()
+        middles = np.stack([video.frames()[6:13:2] for video in videos])
+        logits = model(clips.to_input(middles, saved.recipe, CPU.device))
+        labels = torch.from_numpy(train.targets(videos, saved.recipe))
+        assert last == approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-5)
+    assert list(losses) == ["c-binary", "f-binary", "f-multiclass"]
 
 
 def test_a_draw_is_the_federated_run_with_the_next_seed(scenes):

@@ -37,7 +37,9 @@ def clone(tmp_path):
 
 
 def test_frame_auc_agrees_with_sklearn_and_faults_are_named(clone):
-    done = features(clone, clone / "out", "--refit", "--draws", "2")
+    done = features(
+        clone, clone / "out", "--refit", "--draws", "2", "--clients", "2", "--rounds", "5"
+    )
     assert "Destruction has 11 training videos, not UCF-Crime's 70" in done.stdout, done.stderr
     results = json.loads((clone / "out/results.json").read_text())
     assert list(results["systems"]) == ["c-binary", "f-binary", "c-multi", "f-multi"]

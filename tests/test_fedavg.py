@@ -18,7 +18,7 @@ def test_each_round_starts_from_the_last_ones_mean():
     def ask(round_, weights):
         return [Update(site, {"w": weights["w"] + round_ * site}, 1, site) for site in (2, 0)]
 
-    rounds = list(federate({"w": torch.zeros(1)}, range(1, 4), ask))
+    rounds = list(federate({"w": torch.zeros(1)}, {}, range(1, 4), ask))
     assert [(r.weights["w"].item(), r.sites, r.loss) for r in rounds] == [
         (w, [0, 2], 1) for w in (1, 3, 6)
     ]

@@ -104,7 +104,9 @@ def test_the_papers_collapse_gives_its_f1():
 def test_bootstrap_interval_matches_the_binomial():
     missed = np.arange(140) < 41
     label, scores = np.zeros(140, int), np.zeros((140, 2))
-    table = Table([""] * 140, GATE_CLASSES, label, missed.astype(int), ~missed, scores, None, {})
-    low, high = results.interval(results.bootstrap("f-binary", table)["fnr"])
+    table = Table(
+        [""] * 140, GATE_CLASSES, label, missed.astype(int), ~missed, scores, None, {}, True
+    )
+    low, high = results.interval(results.bootstrap(table)["fnr"])
     half = 1.96 * np.sqrt(missed.var() / 140)
     assert (low, high) == approx((missed.mean() - half, missed.mean() + half), abs=0.012)

@@ -54,3 +54,11 @@ def test_folded_model_matches_the_textbook(twins):
     plain(x), ours(x)  # moves the running statistics
     assert_close(for_scoring(ours)(x), plain.eval()(x), rtol=1e-4, atol=1e-5)
     assert ours.training and isinstance(ours.blocks[0].norm, nn.BatchNorm3d)
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_kernel_that_is_computed_is_not_folded(norm):
+    model, x = LiteCNN3D(2).eval(), torch.randn(1, 3, 4, 32, 32)
+    norm(model.blocks[0].conv)
+    with torch.inference_mode():
+        assert_close(model(x), for_scoring(model)(x), rtol=1e-4, atol=1e-5)

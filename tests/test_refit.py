@@ -74,6 +74,7 @@ def test_bad_sums_are_refused(tmp_path):
             with pytest.raises(Refusal, match=f"refit: the answer of site-0 has {problem}"):
                 site.send(task=task.id, tensors=wire.pack(good | {"hh": hh}))
         site.send(task=task.id, tensors=wire.pack(good))
+        site.send(task=site.task().id)  # validation
         assert site.task().job == pb.Task.DONE
     assert models.read_checkpoint(hub.file).refitted
 

@@ -1,12 +1,13 @@
 import json
 
 import pytest
+from helpers import table
 from pytest import approx
 
 from fedgate.config import Refusal
 from fedgate.experiment import predictions, report
 from fedgate.experiment.folder import Job
-from fedgate.runtime.tables import as_csv
+from fedgate.runtime.tables import as_csv, markdown
 
 HEADER = "video,label,predicted,sent,score_Anomaly,score_NormalVideos\n"
 GATE = (
@@ -41,9 +42,11 @@ def test_prediction_files_are_enough_and_the_undefined_is_null(tmp_path):
     assert hybrid["recall"] == {"Fire": 0, "Theft": None, "NormalVideos": 1}
     assert (hybrid["f1"], hybrid["auc"], hybrid["auc_vlm"]) == (0.5, 0.5, 1)
     assert "Absent from the test split: Theft" in text
-    ours, papers = text.split("## The paper's figures")
-    assert "0.667 [0.00, 1.00]" in ours and "0.729" not in ours
-    assert "| f-binary | 0.729 | 0.766 |" in papers and "0.667" not in papers
+    assert "0.667 [0.00, 1.00]" in text and "Not run" not in text and "paper's figures" not in text
+    assert "misses of f-binary\n\n| video | score" in text and "| b | 0.300 |" in text
+    flat = {(row["system"], row["metric"]): row for row in table(tmp_path / "results.csv")}
+    assert list(flat["f-binary", "auc"].values()) == ["f-binary", "0", "auc", "0.5", "0.0", "1.0"]
+    assert flat["f-hybrid", "recall_Theft"]["value"] == ""
 
 
 def test_differences_are_paired_and_draws_report_the_worst(tmp_path):
@@ -52,7 +55,8 @@ def test_differences_are_paired_and_draws_report_the_worst(tmp_path):
     results, text = build(
         tmp_path, {(0, "c-binary"): shuffled, (0, "f-binary"): GATE, (1, "f-binary"): better}
     )
-    assert results["differences"]["f-binary - c-binary"]["accuracy"] == {"value": 0, "ci": [0, 0]}
+    assert results["differences"]["f-binary - c-binary"]["accuracy"]["value"] == approx(1 / 6)
+    assert results["differences"]["f-binary - c-binary"]["fpr"] == {"value": 0, "ci": [0, 0]}
     draws = results["draws"]["f-binary"]
     assert (draws["auc"]["mean"], draws["auc"]["worst"], draws["fnr"]["worst"]) == (0.75, 0.5, 0.5)
     assert "0.750 ± 0.354, worst 0.500" in text
@@ -63,7 +67,7 @@ def test_names_stay_text(tmp_path):
     text = as_csv([["video", "label", "predicted", "sent", "score_A", "score_B"], *rows])
     (tmp_path / "p.csv").write_text(text, newline="")
     assert predictions.read(tmp_path / "p.csv").videos == ["'=1+1", "'@x", 'a,"b"\\nc', "é"]
-    assert report.text("<b>|[a](b)\n*") == r"\<b\>\|\[a\](b) \*"
+    assert markdown("<b>|[a](b)\n*") == r"\<b\>\|\[a\](b) \*"
 
 
 @pytest.mark.parametrize(
@@ -90,7 +94,7 @@ def test_a_users_own_method_is_reported_and_compared(tmp_path):
     assert "| my\\_method | 0.667" in text and "| other | 0.500" in text
 
 
-def test_each_draw_has_a_row_with_the_default_rules_mistakes(tmp_path):
+def test_each_draw_has_the_default_rules_mistakes(tmp_path):
     def with_rule(*sent):
         return "".join(
             f"{line},{cell}\n"
@@ -100,7 +104,7 @@ def test_each_draw_has_a_row_with_the_default_rules_mistakes(tmp_path):
     results, text = build(
         tmp_path, {(0, "f-binary"): with_rule(1, 1, 1), (1, "f-binary"): with_rule(1, 0, 0)}
     )
-    assert "| 0 | – | 0.500 | 0 of 2 | 1 of 1 |\n| 1 | – | 0.500 | 1 of 2 | 0 of 1 |" in text
+    assert "FNR in screening" in text
     assert results["draws"]["f-binary"]["conformal_fnr"]["each"] == [0, 0.5]
 
 
@@ -136,3 +140,20 @@ def test_the_normal_class_is_found_in_any_column(tmp_path):
     rows += "a,Anomaly,Anomaly,1,.1,.9\nb,Anomaly,Normal,0,.7,.3\nc,Normal,Normal,0,.8,.2\n"
     gate = build(tmp_path, {(0, "mine"): rows})[0]["systems"]["mine"]
     assert (gate["fpr"], gate["fnr"], gate["auc"]) == (0, 0.5, 1)
+
+
+def test_a_win_that_the_next_draw_reverses_is_no_win_whatever_the_names(tmp_path, capsys):
+    def gate(wrong):
+        said = ["NormalVideos,0,.1,.9"] * wrong + ["Anomaly,1,.9,.1"] * (200 - wrong)
+        return HEADER + "".join(f"{n},Anomaly,{one}\n" for n, one in enumerate(said))
+
+    def difference(files):
+        results, _ = build(tmp_path, files)
+        return results["differences"]["new - base"]["accuracy"]
+
+    assert difference({(0, "base"): gate(40), (0, "new"): gate(20)})["ci"][0] > 0
+    both = difference({(1, "base"): gate(30), (1, "new"): gate(40)})
+    assert both["value"] == approx(0.025) and both["ci"][0] < 0 < both["ci"][1]
+    assert capsys.readouterr().out.count("mean of 2 draws") == 2
+    assert {row["system"] for row in table(tmp_path / "trade-off.csv")} == {"base", "new"}
+    assert (tmp_path / "figures/trade-off.png").exists()

@@ -137,6 +137,6 @@ def hashes(request):
 
 def as_format_1(hub):
     weights, notes = models.unpack((hub / "checkpoint.safetensors").read_bytes(), hub)
-    del notes["policy"], notes["release"], notes["recipe"]["jitter"]
+    del notes["policy"], notes["release"], notes["validation_losses"], notes["recipe"]["jitter"]
     notes |= {"format": 1, "validation": [row[:3] for row in notes["validation"]]}
     save_file(weights, hub / "checkpoint.safetensors", {"fedgate": json.dumps(notes)})
