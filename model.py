@@ -11,10 +11,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
 from .beyond.precision import Hardware
+from .beyond.speed import max_pool
 from .config import Recipe
 
 Weights = dict[str, Tensor]  # a state_dict: parameters and BatchNorm's statistics alike
@@ -33,8 +33,8 @@ class Block(nn.Module):
         time = 2 if self.pool_time and frames > 1 else 1
         x = self.conv(x)
         x = self.norm(x)
-        x = F.max_pool3d(x, (time, 2, 2))
-        return x.relu()
+        x = max_pool(x, (time, 2, 2))
+        return x.relu_()
 
 
 class LiteCNN3D(nn.Module):

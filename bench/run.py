@@ -1,6 +1,8 @@
 """Ours against a baseline, in turn, each in its own process. A ratio above 1 means that ours is faster.
 
-python bench/run.py [--json FILE] [NAME...]
+python bench/run.py [--json FILE] [--against CLONE] [NAME...]
+
+--against also times the code in another clone, such as an earlier release, by its own bench/run.py.
 """
 
 import argparse
@@ -175,6 +177,7 @@ def write_camera(path: str) -> None:
     with av.open("part.mp4", "w") as file:
         options = {"preset": "veryfast", "b": "6M"}  # so short a clip gets about two thirds of that
         stream = file.add_stream("libx264", 30, options, width=1920, height=1080)
+        stream.thread_type = "FRAME"  # else each frame has a slice for each core of this machine
         for n in range(60):
             view = scene[:1080, 3 * n : 3 * n + 1920].copy()
             file.mux(stream.encode(av.VideoFrame.from_ndarray(view)))
@@ -192,13 +195,14 @@ def write_camera(path: str) -> None:
 
 
 def screen(ours: bool, preset: str) -> float:
-    """40 s of 1080p H.264 at about 4 Mbit/s, all flagged, on one core. The baseline only decodes it."""
+    """40 s of 1080p H.264 at about 4 Mbit/s, all flagged, on two cores. The baseline decodes it on one."""
     import av
 
     write_camera("long.mp4")
 
     def decode() -> None:
         with av.open("long.mp4") as file:
+            file.streams.video[0].thread_count = 1
             for _ in file.decode(video=0):
                 pass
 
@@ -212,7 +216,7 @@ def screen(ours: bool, preset: str) -> float:
 
     gate = Path("gate.safetensors")
     recipe, policy, options = configure(
-        preset, model=gate, out=Path(), rule="fixed", threads=1, device="cpu"
+        preset, model=gate, out=Path(), rule="fixed", threads=2, device="cpu"
     )
     gate.write_bytes(
         SavedModel(weights_of(new_model(recipe, CPU)), recipe, policy, Rules(0.0)).pack()
@@ -239,12 +243,15 @@ def measure(name: str, side: str) -> float:
     return {"load": load, "vlm": vlm}[name](side == "ours")
 
 
-def compare(name: str) -> dict[str, float]:
-    times: dict[str, list[float]] = {side: [] for side in ["ours", "baseline", *SIDES[name]]}
+def compare(name: str, against: Path | None) -> dict[str, float]:
+    others = SIDES[name] + ["against"] * bool(against)
+    times: dict[str, list[float]] = {side: [] for side in ["ours", "baseline", *others]}
     for _ in range(TURNS):
         for side in times:
             with tempfile.TemporaryDirectory() as scratch:
                 command = [sys.executable, Path(__file__).resolve(), "--side", side, name]
+                if side == "against":
+                    command[1:4] = against.resolve() / "bench/run.py", "--side", "ours"
                 done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
             if done.returncode:
                 sys.exit(f"{name}, {side}: {done.stderr}")
@@ -253,7 +260,7 @@ def compare(name: str) -> dict[str, float]:
     return (
         result
         | {"ratio": result["baseline"] / result["ours"]}
-        | {f"ratio_{s}": result[s] / result["ours"] for s in SIDES[name]}
+        | {f"ratio_{s}": result[s] / result["ours"] for s in others}
     )
 
 
@@ -261,6 +268,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SIDES))
     parser.add_argument("--json", type=Path)
+    parser.add_argument("--against", type=Path)
     parser.add_argument("--side", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.names) - set(SIDES):
@@ -269,7 +277,7 @@ def main() -> None:
         return print(measure(args.names[0], args.side))
     results = {}
     for name in args.names or SIDES:
-        results[name] = compare(name)
+        results[name] = compare(name, args.against)
         print(
             name,
             *(f"{key} {value:.4g}" for key, value in results[name].items()),

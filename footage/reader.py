@@ -32,9 +32,14 @@ class Reading:
     """One pass over a source. It raises nothing: whatever is wrong goes into the account."""
 
     def __init__(
-        self, source: Source, fps: float, own_fps: float | None = None, stats: list | None = None
+        self,
+        source: Source,
+        fps: float,
+        own_fps: float | None = None,
+        stats: list | None = None,
+        threads: int = 1,
     ) -> None:
-        self.source, self.fps = source, fps
+        self.source, self.fps, self.threads = source, fps, threads
         self.own_fps = own_fps  # of footage that does not state its rate
         self.stats = stats or source.stats()
         self.account = Account()
@@ -47,7 +52,7 @@ class Reading:
                 from . import video  # here, since folders of frames need no PyAV
 
                 with video.open_container(self.source.path, self.own_fps) as container:
-                    timed = video.timed(self.source.path, container, self.account)
+                    timed = video.timed(self.source.path, container, self.account, self.threads)
                     yield from self.sample(timed, video.converter(container))
             if self.source.stats() not in (self.stats, []):
                 raise ValueError("it changed while it was read")

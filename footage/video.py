@@ -1,5 +1,6 @@
 """A video file to its frames, each with its time. What decodes is trusted; headers and clocks are not."""
 
+import os
 import stat
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -74,6 +75,9 @@ class Decoder:
     def own_packets(self) -> Iterator[tuple[float, Any]]:
         position = 0.0  # where the next packet should begin, at the latest
         for packet in self.all_packets():
+            # The cut in an mp4. A decoder's threads would drop the frames before it too.
+            if packet.is_corrupt and self.container.format.name.startswith("mov"):
+                return
             stamp = float(max(packet.dts or 0, packet.pts or 0) * packet.time_base)
             self.reached = max(self.reached, stamp + (packet.duration or 0) * packet.time_base)
             self.bytes_read += packet.size
@@ -142,9 +146,13 @@ def on_the_clock(decoder: Decoder, account: Account) -> Iterator[tuple[Any, floa
         yield frame, now, now + min(median(steps), SLOWEST)
 
 
-def timed(path: Path, container: Any, account: Account) -> Timed:
+def timed(path: Path, container: Any, account: Account, threads: int) -> Timed:
     check_length(declared_length(container))
     decoder, start, end = Decoder(container), 0.0, 0.0
+    # With all cores, one more keeps them busy while the gate works. Damage at the very end costs a
+    # frame for each, so they are few.
+    threads += 1 < threads == os.cpu_count()
+    decoder.stream.thread_type, decoder.stream.thread_count = "AUTO", min(threads, 4)
     for frame, start, end in on_the_clock(decoder, account):
         if frame is None or frame.is_corrupt:
             account.lost.append((start, end))

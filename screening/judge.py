@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from .. import clips, gate, vlm
 from ..beyond import asking, conformal
@@ -79,10 +80,15 @@ class Gate:
             sources = listing.list_folder(path.resolve(), os.listdir(path)).sources
         if len(sources) != 1:
             raise Refusal(f"{path} holds {len(sources)} videos: judge one at a time")
-        verdict = self.screen(Reading(sources[0], self.recipe.fps, fps), lambda *_: None)
+        verdict = self.screen(self.reading(sources[0], fps), lambda *_: None)
         if verdict.doubt and not verdict.send:
             raise Refusal(f"cannot call {path} normal: {verdict.doubt}")
         return verdict
+
+    def reading(
+        self, source: listing.Source, fps: float | None, stats: list | None = None
+    ) -> Reading:
+        return Reading(source, self.recipe.fps, fps, stats, torch.get_num_threads())  # as --threads
 
     def screen(self, reading: Reading, hold: Hold) -> Verdict:
         verdict = Verdict()

@@ -75,7 +75,7 @@ class Screener:
 
     def consider(self, arrival: Arrival) -> None:
         arrival.due = time.monotonic() + RETRY  # if a disk fails, others get their turn first
-        reading = Reading(arrival.source, self.gate.recipe.fps, self.own_fps, arrival.stats)
+        reading = self.gate.reading(arrival.source, self.own_fps, arrival.stats)
         if not self.standing(arrival):
             self.judge(arrival, reading)
         if not reading.account.may_pass:

@@ -13,6 +13,7 @@ from PIL import Image
 from fedgate.config import Refusal
 from fedgate.experiment import answers
 from fedgate.footage import listing, reader, video
+from fedgate.footage.account import total
 from fedgate.footage.listing import Source
 
 VARIABLE = [Fraction(n, 30) for n in range(90) if n % 10 in (0, 1, 7) or n > 80]
@@ -468,3 +469,25 @@ def test_a_long_time_lapse_is_refused_before_it_is_decoded(tmp_path):
     )
     reading = reader.Reading(Source(path), 3)
     assert next(reading.shots(), None) is None and "over 48 hours" in reading.account.error
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.ts", "a.mkv"])
+def test_threads_do_not_change_the_account_of_a_damaged_file(tmp_path, name):
+    def read(threads):
+        reading = reader.Reading(Source(tmp_path / name), 3, threads=threads)
+        return len(list(reading.shots())), total(reading.account.unseen)
+
+    rng = np.random.default_rng(0)
+    scene = rng.integers(0, 256, (30, 40, 3), np.uint8).repeat(4, 0).repeat(4, 1)
+    options = {"movflags": "faststart"} if name == "a.mp4" else None
+    file = write_video(
+        tmp_path / name, draw=lambda s: np.roll(scene, int(20 * s), 1), options=options
+    )
+    whole, unseen = file.read_bytes(), []
+    for at in rng.integers(len(whole) // 2, 0.9 * len(whole), 4):
+        for content in (whole[:at], whole[:at] + bytes(2000) + whole[at + 2000 :]):
+            file.write_bytes(content)
+            for threads in (2, 16):
+                assert read(threads) == pytest.approx(read(1), abs=0.1)
+            unseen.append(read(1)[1])
+    assert max(unseen) > 0.5

@@ -122,7 +122,7 @@ def test_the_two_poolings():
 
 
 def test_under_paper_no_addition_runs(scenes):
-    """Precision is this machine's choice, and no part of a preset."""
+    """Precision and speed are this machine's, and no part of a preset."""
     recipe, policy, _ = configure("paper", size=32, frames=2, rounds=1, epochs=1)
     model, called = new_model(recipe, CPU), set()
     test = systems.TestSet(scenes.test, recipe, policy)
@@ -146,6 +146,7 @@ def test_under_paper_no_addition_runs(scenes):
     assert ROOT / "vlm.py" in called
     assert {file.name for file in called if file.parent.parent == ROOT} - {"test_train.py"} <= {
         "precision.py",
+        "speed.py",
         "cache.py",
     }
 
