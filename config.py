@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 
 class Refusal(Exception):

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 
 def needs_float32(operation: Callable, x: Tensor) -> bool:
-    if operation is F.linear:  # it costs next to nothing, and logits keep all their digits
+    if operation in (F.linear, Tensor.mean):  # they cost little, and logits keep all their digits
         return True
     # On a CPU, torch 2.13 gets this kernel's gradient wrong in bfloat16 if the input has exactly 2 frames.
     return operation is F.conv3d and x.is_cpu and x.shape[2] == 2 and torch.is_grad_enabled()

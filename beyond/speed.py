@@ -8,7 +8,8 @@ from torch.nn import functional as F
 def max_pool(x: Tensor, sizes: tuple[int, int, int]) -> Tensor:  # (B, C, T, H, W)
     """F.max_pool3d, by 1 or 2 an axis. That also finds indices, which only a gradient needs."""
     if torch.is_grad_enabled():
-        return F.max_pool3d(x, sizes)
+        with torch.autocast(x.device.type, enabled=False):  # which would copy it all to float32
+            return F.max_pool3d(x, sizes)
     for axis, size in enumerate(sizes, 2):
         if size == 2:
             x = torch.maximum(*x.unfold(axis, 2, 2).unbind(-1))

@@ -105,3 +105,18 @@ def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, capsys):
 def test_auto_never_takes_apples_gpu(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert machine.choose_device("auto").type != "mps" == machine.choose_device("mps").type
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_the_quick_pooling_gives_torchs_own_scores_and_gradients(bfloat16, monkeypatch):
+    def results():
+        torch.manual_seed(0)
+        network, x = LiteCNN3D(2), torch.randn(2, 3, 5, 35, 35)
+        with Hardware(CPU.device, bfloat16).autocast():
+            gradients = torch.autograd.grad(network(x).sum(), list(network.parameters()))
+            with torch.inference_mode():
+                return [network.eval()(x), *gradients]
+
+    ours = results()
+    monkeypatch.setattr("fedgate.model.max_pool", torch.nn.functional.max_pool3d)
+    assert all(map(torch.equal, ours, results()))

@@ -28,7 +28,7 @@ def run(*arguments, **more):
 def test_help_groups_options_by_role_and_imports_nothing_heavy():
     done = run(sys.executable, "-X", "importtime", ROOT / "fedgate.py", "--help")
     assert "--role screen:" in done.stdout and "--max-miss" in done.stdout
-    assert run(sys.executable, ROOT / "fedgate.py", "--version").stdout == "FedGate 0.2.0\n"
+    assert run(sys.executable, ROOT / "fedgate.py", "--version").stdout == "FedGate 0.3.0\n"
     own = run(sys.executable, ROOT / "fedgate.py", "--role", "client", "--help").stdout
     assert "--videos" in own and "--rounds" not in own
     assert "argparse" in done.stderr and not re.search("torch|numpy|grpc", done.stderr)
