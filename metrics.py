@@ -45,7 +45,7 @@ def f1_macro(label: ndarray, predicted: ndarray, classes: int) -> float:
 
 def auc(is_true: ndarray, score: ndarray) -> float:
     """ROC AUC: the chance that a positive outscores a negative, where a tie counts half."""
-    positives = score[is_true]
+    positives = np.sort(score[is_true])  # in order, the searches below are quick
     negatives = np.sort(score[~is_true])
     if not negatives.size:
         return np.nan
