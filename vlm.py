@@ -58,6 +58,16 @@ def even_frames(length: int, policy: Policy) -> list[int]:
     return np.unique(np.ceil(middles * length).astype(int) - 1).tolist()  # a short video has fewer
 
 
+def as_jpeg(picture: Image.Image, side: int, quality: int = 90) -> bytes:
+    """In its true shape, no larger than the VLM needs, and with nothing but its pixels."""
+    size = picture.width * picture.info.get("pixel_shape", 1), picture.height
+    scale = min(side / max(size), 1)
+    picture = picture.resize([max(1, round(n * scale)) for n in size])
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=quality, comment=b"")
+    return file.getvalue()
+
+
 def hybrid_offer(policy: Policy) -> list[str]:
     """The classes for a flagged video. As in the paper, normal is none of them, unless --vlm-clears."""
     return policy.classes.names if policy.vlm_clears else policy.classes.anomalies

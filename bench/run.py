@@ -31,6 +31,7 @@ SIDES = {
     "vlm": [],
     "screen": [],
     "screen-plus": [],
+    "screen-unsliced": [],
 }
 TURNS = 3
 SMOL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -166,7 +167,7 @@ def vlm(ours: bool) -> float:
         return median_time((lambda: model.ask(images, seconds, questions)) if ours else generate, 1)
 
 
-def write_camera(path: str) -> None:
+def write_camera(path: str, slices: int) -> None:
     """A pan over fine detail: two seconds, twenty times."""
     import av
     import numpy as np
@@ -177,7 +178,7 @@ def write_camera(path: str) -> None:
     with av.open("part.mp4", "w") as file:
         options = {"preset": "veryfast", "b": "6M"}  # so short a clip gets about two thirds of that
         stream = file.add_stream("libx264", 30, options, width=1920, height=1080)
-        stream.thread_type = "FRAME"  # else each frame has a slice for each core of this machine
+        stream.thread_count = slices  # x264 gives each thread a slice of the frame
         for n in range(60):
             view = scene[:1080, 3 * n : 3 * n + 1920].copy()
             file.mux(stream.encode(av.VideoFrame.from_ndarray(view)))
@@ -194,11 +195,11 @@ def write_camera(path: str) -> None:
                 file.mux(packet)
 
 
-def screen(ours: bool, preset: str) -> float:
+def screen(ours: bool, preset: str, slices: int) -> float:
     """40 s of 1080p H.264 at about 4 Mbit/s, all flagged, on two cores. The baseline decodes it on one."""
     import av
 
-    write_camera("long.mp4")
+    write_camera("long.mp4", slices)
 
     def decode() -> None:
         with av.open("long.mp4") as file:
@@ -239,12 +240,14 @@ def measure(name: str, side: str) -> float:
     if name in ("train", "infer"):
         return cnn(name, side == "ours")
     if name.startswith("screen"):
-        return screen(side == "ours", "plus" if name == "screen-plus" else "paper")
+        preset = "paper" if name == "screen" else "plus"
+        return screen(side == "ours", preset, slices=1 if name == "screen-unsliced" else 2)
     return {"load": load, "vlm": vlm}[name](side == "ours")
 
 
 def compare(name: str, against: Path | None) -> dict[str, float]:
-    others = SIDES[name] + ["against"] * bool(against)
+    is_there = against and f'"{name}"' in (against / "bench/run.py").read_text()
+    others = SIDES[name] + ["against"] * bool(is_there)
     times: dict[str, list[float]] = {side: [] for side in ["ours", "baseline", *others]}
     for _ in range(TURNS):
         for side in times:

@@ -16,7 +16,7 @@ from .. import vlm
 from ..config import Refusal
 from ..footage.listing import Source
 from ..footage.names import Found
-from ..footage.reader import Reading, as_jpeg
+from ..footage.reader import Reading
 from ..partition import Video
 from ..runtime import machine, storage
 from ..runtime.settings import Settings
@@ -37,15 +37,17 @@ class Answers:
         self.backend = Backend(self.policy, options, machine.hardware(options))
         self.sources = {video.name: video.source for video in videos}
         self.stills = lru_cache(2000)(read_stills)  # several systems send the same frames
-        self.folder, self.waits = options.out / "cache", WAITS[:3]
+        self.folder = options.out / "cache"
+        self.waits = WAITS[:3]  # a server that is not there at the start is soon refused
         files = [Path(vlm.__file__), *sorted(Path(machine.__file__).parent.glob("vlm_*.py"))]
         code = [file.read_bytes() for file in files]
         self.origin = storage.fingerprint(self.patiently(self.backend.check), code)
+        self.waits = WAITS
         self.backend.model.release()  # training may need the memory
 
     def __call__(self, video: Video, frames: list[int], offers: list[list[str]]) -> Answer:
-        source, side = self.sources[video.name], self.policy.vlm_size
-        stills = self.stills(source, self.recipe.fps, tuple(frames), side)
+        source = self.sources[video.name]
+        stills = self.stills(source, self.recipe.fps, tuple(frames), self.policy.vlm_size)
         try:
             probabilities = vlm.classify(self.ask, stills, offers, self.policy)
         except Failure as failure:
@@ -54,18 +56,17 @@ class Answers:
         return Answer(probabilities, stills.size, tuple(map(video.seconds, frames)))
 
     def patiently(self, action: Callable[[], Any]) -> Any:
-        waits, self.waits = list(self.waits), []  # after a failure, one try each until it is back
-        while True:
+        for wait in self.waits:
             try:
-                result = action()
-                self.waits = WAITS
-                return result
+                return action()
             except Failure as failure:
                 if failure.kind is not Kind.TRY_AGAIN:
-                    self.waits = WAITS
-                if failure.kind is not Kind.TRY_AGAIN or not waits:
                     raise
-                time.sleep(waits.pop(0))
+            time.sleep(wait)
+        self.waits = []  # if the last try fails too, each video gets one, until the VLM is back
+        result = action()
+        self.waits = WAITS
+        return result
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
         """Each answer is kept by frames, prompt, model and code, so a rerun asks only what is new."""
@@ -86,5 +87,5 @@ def read_stills(source: Source, fps: float, chosen: Sequence[int], side: int) ->
     found = [frame for n, frame in enumerate(islice(frames, chosen[-1] + 1)) if n in chosen]
     if len(found) < len(chosen):
         raise Refusal(f"{source.path} has become shorter since it was scored: run this again")
-    jpegs = [as_jpeg(picture, side) for picture, _ in found]
+    jpegs = [vlm.as_jpeg(picture, side) for picture, _ in found]
     return Stills(jpegs, [seconds - found[0][1] for _, seconds in found])

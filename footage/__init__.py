@@ -1,1 +1,1 @@
-"""Folders and files to frames: finding, decoding, the cache, and the demo's scenes."""
+"""Folders and files to frames: finding, decoding, and the cache."""

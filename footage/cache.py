@@ -1,7 +1,7 @@
 """Videos decoded once into uint8 files, and read back through a memory map.
 
 A file holds the frames, (N, 64, 64, 3), then a `Label` as JSON, then the length of that as 8 digits.
-Its name follows from all of the source's files and from the code that decodes them.
+Its name follows from all of the source's files and from the code in this folder.
 """
 
 import hashlib
@@ -26,8 +26,7 @@ from .listing import Source
 from .names import Found
 from .reader import SIDE, Reading
 
-DECODING = ("account", "cache", "listing", "reader", "video")
-CODE = storage.fingerprint([Path(__file__).with_stem(name).read_bytes() for name in DECODING])
+CODE = storage.fingerprint(sorted(file.read_bytes() for file in Path(__file__).parent.glob("*.py")))
 
 
 class Label(NamedTuple):
@@ -44,21 +43,20 @@ def file_name(source: Source, fps: float) -> str:
 
 def decode(source: Source, fps: float, file: Path) -> Label:
     reading = Reading(source, fps)
-    account, digest, frames = reading.account, hashlib.sha256(), 0
+    account, digest = reading.account, hashlib.sha256()
     with storage.atomic(file) as out:
         for shot in reading.shots():
             out.write(shot.small.tobytes() * shot.times)
             digest.update(shot.small.tobytes() * shot.times)
-            frames += shot.times
         if account.shortfall():
             raise Refusal(f"cannot read {source.path}: {account.shortfall()}")
         lost = f"{total(account.unseen):.1f} s of it are lost or damaged" if account.unseen else ""
         label = Label(
-            frames,
-            digest.hexdigest(),
-            account.gaps,
-            account.remark or lost,
-            (os.path.abspath(source.path), source.images, fps),
+            frames=out.tell() // (SIDE * SIDE * 3),
+            digest=digest.hexdigest(),
+            gaps=account.gaps,
+            remark=account.remark or lost,
+            origin=(os.path.abspath(source.path), source.images, fps),
         )
         text = json.dumps(label).encode()
         out.write(b"%s%08d" % (text, len(text)))
@@ -127,17 +125,15 @@ def build(videos: list[Found], fps: float, folder: Path, note: Note = say) -> li
         if label and label.remark:
             note(f"{video.source.path}: {label.remark}")
         if label:
-            frames = partial(read_frames, file, label.frames)
-            seconds = partial(seconds_at, fps=fps, gaps=label.gaps)
             result.append(
                 Video(
-                    video.name,
-                    video.label,
-                    frames,
-                    seconds,
-                    label.digest,
-                    str(video.source.path),
+                    name=video.name,
+                    label=video.label,
                     unit=video.unit,
+                    frames=partial(read_frames, file, label.frames),
+                    seconds=partial(seconds_at, fps=fps, gaps=label.gaps),
+                    digest=label.digest,
+                    path=str(video.source.path),
                 )
             )
     return result

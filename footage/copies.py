@@ -25,7 +25,8 @@ def content_of(video: Found) -> str:
 
 def counted_once(videos: list[Found], classes: list[str], note: Note) -> list[Found]:
     """Identical videos, unless their maker set them apart: by class, by split, or by name."""
-    sizes, copies = Counter(map(size_of, videos)), []
+    sizes = Counter(map(size_of, videos))
+    copies = []
     groups: dict[str, list[Found]] = {}  # those that are kept, by their content
     for video in sorted(
         videos, key=lambda video: (video.label < 0, not video.split, len(str(video.source.path)))

@@ -48,12 +48,13 @@ def videos_in(found: listing.Listing, root: Path, folders: dict[str, list[str]])
 
 def find_videos(root: Path, folders: dict[str, list[str]], note: Note = say) -> list[Found]:
     """In name order. What a user should know of them goes to `note`."""
-    errors: list[OSError] = []
-    listings = list(listing.walk(root, errors.append))
-    if errors:
+
+    def refuse(error: OSError) -> None:
         raise Refusal(
-            f"there is no folder {errors[0].filename} to read ({errors[0].strerror}): mend --data"
+            f"there is no folder {error.filename} to read ({error.strerror}): mend --data"
         )
+
+    listings = list(listing.walk(root, refuse))
     videos = [
         video for found in listings if found.sources for video in videos_in(found, root, folders)
     ]

@@ -1,6 +1,5 @@
-"""A source to pictures at the gate's rate, and pictures to what the CNN and the VLM are given."""
+"""A source to pictures at the gate's rate, each with the 64x64 frame that the CNN is given."""
 
-import io
 import math
 import os
 import re
@@ -105,12 +104,3 @@ def read_image(file: str) -> Image.Image:
             return Image.fromarray((np.asarray(opened) >> 8).astype(np.uint8)).convert("RGB")
         ImageOps.exif_transpose(opened, in_place=True)
         return opened.convert("RGB")
-
-
-def as_jpeg(picture: Image.Image, side: int, quality: int = 90) -> bytes:
-    """In its true shape, no larger than the VLM needs, and with nothing but its pixels."""
-    size = picture.width * picture.info.get("pixel_shape", 1), picture.height
-    scale, file = min(side / max(size), 1), io.BytesIO()
-    picture = picture.resize([max(1, round(n * scale)) for n in size])
-    picture.save(file, "JPEG", quality=quality, comment=b"")
-    return file.getvalue()

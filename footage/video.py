@@ -1,7 +1,5 @@
 """A video file to its frames, each with its time. What decodes is trusted; headers and clocks are not."""
 
-import os
-import stat
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -26,7 +24,7 @@ PLAIN_COLOURS = (1, 2, 4, 5, 6, 7, 9)  # the colour spaces that FFmpeg can conve
 
 def open_container(path: Path, own_fps: float | None = None) -> Any:
     """`own_fps` is the rate of a bare stream that does not state one."""
-    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+    if path.exists() and not path.is_file():  # opening a pipe would wait for ever
         raise ValueError("it is not a regular file")
     if path.stem.startswith("init") and any(path.parent.glob("*.m4s")):
         raise ValueError(f"it is the head of .m4s pieces; `cat {path.name} *.m4s` joins them")
@@ -53,12 +51,22 @@ def declared_length(container: Any) -> float:
     return duration - start if duration > start else duration  # some count from 0
 
 
+def slices_in(packet: Any) -> int:
+    """Of an H.264 key frame in mp4 or mkv, where each unit has 4 bytes of length, and then its type."""
+    rest, count = memoryview(packet), 0
+    while len(rest) > 4:
+        count += rest[4] % 32 == 5
+        rest = rest[4 + int.from_bytes(rest[:4]) :]
+    return count
+
+
 class Decoder:
     """The main track's frames with their stamps. A frame that cannot be decoded is None."""
 
     def __init__(self, container: Any) -> None:
         self.container, self.stream = container, main_track(container)
-        self.is_avi = container.format.name == "avi"
+        self.kind = container.format.name.split(",")[0]
+        self.padding = 8192 if self.kind == "asf" else 4096  # bytes that may follow a packet
         self.reached = 0.0  # the latest stamp of any track, since sound may outlast the picture
         self.bytes_read = 0
         self.other_pictures = 0  # packets of further video tracks
@@ -76,14 +84,14 @@ class Decoder:
         position = 0.0  # where the next packet should begin, at the latest
         for packet in self.all_packets():
             # The cut in an mp4. A decoder's threads would drop the frames before it too.
-            if packet.is_corrupt and self.container.format.name.startswith("mov"):
+            if packet.is_corrupt and self.kind == "mov":
                 return
             stamp = float(max(packet.dts or 0, packet.pts or 0) * packet.time_base)
             self.reached = max(self.reached, stamp + (packet.duration or 0) * packet.time_base)
             self.bytes_read += packet.size
-            if packet.pos and not self.is_avi:  # which fills a pause with empty frames
+            if packet.pos and self.kind != "avi":  # which fills a pause with empty frames
                 self.broken += [stamp] if 0 < position < packet.pos else []
-                position = max(position, packet.pos + 1.1 * packet.size + 4096)
+                position = max(position, packet.pos + 1.1 * packet.size + self.padding)
             if packet.stream is self.stream:
                 yield stamp, packet
             else:
@@ -91,9 +99,13 @@ class Decoder:
 
     def __iter__(self) -> Iterator[tuple[float | None, Any]]:
         for sent, packet in chain(self.own_packets(), [(0.0, None)]):  # None empties the decoder
+            if packet and not self.stream.codec_context.is_open:
+                # Threads share a frame's slices better than they share frames, but most have only one.
+                self.stream.thread_type = "SLICE" if slices_in(packet) > 1 else "AUTO"
             try:
                 for frame in self.stream.decode(packet):
-                    ticks = frame.dts if self.is_avi else frame.pts  # AVI stores no display times
+                    # AVI stores no display times.
+                    ticks = frame.dts if self.kind == "avi" else frame.pts
                     yield None if ticks is None else float(ticks * self.stream.time_base), frame
             except av.FFmpegError:
                 self.broken.append(sent)
@@ -104,9 +116,9 @@ class Decoder:
         reached, size = self.reached - (self.container.start_time or 0) / 1e6, self.container.size
         # An AVI's count of frames may lie. FFmpeg lowers `duration` if it is really cut.
         is_hollow = size > 4 / 3 * (self.bytes_read + 64 * self.stream.frames + 16384)
-        if self.is_avi and self.stream.duration == self.stream.frames and not is_hollow:
+        if self.kind == "avi" and self.stream.duration == self.stream.frames and not is_hollow:
             return 0.0
-        if self.container.format.name == "asf" and not self.container.duration:
+        if self.kind == "asf" and not self.container.duration:
             with open(path, "rb") as file:  # FFmpeg forgets the length of one that is cut
                 properties = file.read(4096).partition(bytes.fromhex("8ee400c00c205365"))[2]
             return reached * (int.from_bytes(properties[24:32], "little") / size - 1)
@@ -149,10 +161,7 @@ def on_the_clock(decoder: Decoder, account: Account) -> Iterator[tuple[Any, floa
 def timed(path: Path, container: Any, account: Account, threads: int) -> Timed:
     check_length(declared_length(container))
     decoder, start, end = Decoder(container), 0.0, 0.0
-    # With all cores, one more keeps them busy while the gate works. Damage at the very end costs a
-    # frame for each, so they are few.
-    threads += 1 < threads == os.cpu_count()
-    decoder.stream.thread_type, decoder.stream.thread_count = "AUTO", min(threads, 4)
+    decoder.stream.thread_count = min(threads, 4)  # damage at the very end costs a frame for each
     for frame, start, end in on_the_clock(decoder, account):
         if frame is None or frame.is_corrupt:
             account.lost.append((start, end))

@@ -77,11 +77,8 @@ def trial_stills(policy: Policy) -> Stills:
     side = policy.vlm_size
     image = Image.new("RGB", (side, side * 3 // 4), "dimgrey")
     ImageDraw.Draw(image).regular_polygon((side / 2, side / 2, side / 4), 3, fill="orangered")
-    file = io.BytesIO()
-    image.save(file, "JPEG")
-    return Stills(
-        [file.getvalue()] * policy.vlm_frames, [float(n) for n in range(policy.vlm_frames)]
-    )
+    seconds = [float(n) for n in range(policy.vlm_frames)]
+    return Stills([vlm.as_jpeg(image, side)] * len(seconds), seconds)
 
 
 def check_stills(stills: Stills) -> None:

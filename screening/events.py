@@ -12,10 +12,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ..footage import reader
 from ..footage.reader import Shot
 from ..runtime import storage
-from ..vlm import Stills
+from ..vlm import Stills, as_jpeg
 from .judge import Event
 
 Segment = dict[str, Any]  # an event as the log holds it: see docs/files.md
@@ -33,7 +32,7 @@ def names_of(shots: list[Shot]) -> dict[str, float]:
 def jpegs_within(budget: int, shots: list[Shot], side: int) -> dict[float, bytes]:
     """By their times. To fit into this many bytes, they get coarser, and then fewer."""
     for quality, step in [(90, 1), (50, 1), (50, 2), (50, 4), (50, len(shots))]:
-        jpegs = {shot.start: reader.as_jpeg(shot.picture, side, quality) for shot in shots[::step]}
+        jpegs = {shot.start: as_jpeg(shot.picture, side, quality) for shot in shots[::step]}
         if sum(map(len, jpegs.values())) <= budget:
             break
     return jpegs

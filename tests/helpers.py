@@ -236,6 +236,7 @@ def write_video(
     audio=0,
     options=None,
     quality="12",
+    slices=2,
 ):
     """Three seconds, unless the frames' times are given."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -251,6 +252,7 @@ def write_video(
                     "qmax": "2" if codec == "mpeg4" else "69",
                 },
             )
+            stream.thread_count = slices  # x264 gives each thread a slice of the frame
             stream.height, stream.width = np.rot90(draw(0), -rotation // 90).shape[:2]
             stream.pix_fmt = "yuv420p"
             if rotation:

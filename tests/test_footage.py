@@ -471,21 +471,35 @@ def test_a_long_time_lapse_is_refused_before_it_is_decoded(tmp_path):
     assert next(reading.shots(), None) is None and "over 48 hours" in reading.account.error
 
 
+@pytest.mark.parametrize("slices, shared", [(1, "AUTO"), (2, "SLICE")])
+def test_threads_share_slices_if_there_are_any(tmp_path, slices, shared):
+    picture = np.zeros((240, 320, 3), np.uint8)
+    file = write_video(tmp_path / "a.mp4", draw=lambda _: picture, slices=slices)
+    with video.open_container(file) as container:
+        assert len(list(video.Decoder(container))) == 90
+        assert container.streams.video[0].thread_type.name == shared
+
+
+@pytest.mark.parametrize("slices", [1, 2])
 @pytest.mark.parametrize("name", ["a.mp4", "a.ts", "a.mkv"])
-def test_threads_do_not_change_the_account_of_a_damaged_file(tmp_path, name):
+def test_threads_do_not_change_the_account_of_a_damaged_file(tmp_path, name, slices):
     def read(threads):
         reading = reader.Reading(Source(tmp_path / name), 3, threads=threads)
         return len(list(reading.shots())), total(reading.account.unseen)
 
     rng = np.random.default_rng(0)
-    scene = rng.integers(0, 256, (30, 40, 3), np.uint8).repeat(4, 0).repeat(4, 1)
+    scene = rng.integers(0, 256, (40, 40, 3), np.uint8).repeat(4, 0).repeat(4, 1)
     options = {"movflags": "faststart"} if name == "a.mp4" else None
     file = write_video(
-        tmp_path / name, draw=lambda s: np.roll(scene, int(20 * s), 1), options=options
+        tmp_path / name,
+        draw=lambda s: np.roll(scene, int(20 * s), 1),
+        options=options,
+        slices=slices,
     )
     whole, unseen = file.read_bytes(), []
-    for at in rng.integers(len(whole) // 2, 0.9 * len(whole), 4):
-        for content in (whole[:at], whole[:at] + bytes(2000) + whole[at + 2000 :]):
+    for at in rng.integers(0.3 * len(whole), 0.6 * len(whole), 4):
+        holes = [whole[:at] + bytes(size) + whole[at + size :] for size in (2000, len(whole) // 4)]
+        for content in (whole[:at], *holes):
             file.write_bytes(content)
             for threads in (2, 16):
                 assert read(threads) == pytest.approx(read(1), abs=0.1)
