@@ -25,9 +25,8 @@ def load(
     """A saved gate, for use from Python: `load("model.safetensors").judge("clip.mp4")`."""
     from fedgate.screening.judge import Gate
 
-    return Gate(
-        Path(model), configure("paper", rule=rule, device=device, precision=precision).options
-    )
+    settings = configure("paper", rule=rule, device=device, precision=precision)
+    return Gate(Path(model), settings.options)
 
 
 def run(role: str, preset: str, paths: list[str], given: dict[str, Any]) -> None:
@@ -48,7 +47,9 @@ def run(role: str, preset: str, paths: list[str], given: dict[str, Any]) -> None
         from fedgate.screening import run as screening
 
         screening.run(paths, configure(preset, **given).options, given.get("fps"))
-    elif any(given["out"].glob("decisions.jsonl")) and not any(given["out"].glob("predictions")):
+    elif (given["out"] / "decisions.jsonl").exists() and not (
+        given["out"] / "predictions"
+    ).exists():
         from fedgate.screening import report as events
 
         events.build(given["out"])

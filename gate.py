@@ -29,11 +29,9 @@ def logits_of(model: nn.Module, pixels: ndarray, recipe: Recipe, hardware: Hardw
 def score_video(model: nn.Module, frames: ndarray, recipe: Recipe, hardware: Hardware) -> ndarray:
     """(N, 64, 64, 3) uint8 -> (W, C)."""
     windows = clips.all_windows(len(frames), recipe)
-    chosen = np.array(
-        [clips.positions(len(frames), one.start, recipe) for one in windows]
-    )  # (W, T)
+    chosen = np.array([clips.positions(len(frames), one.start, recipe) for one in windows])
     size = min(recipe.batch, MAX_BATCH)
-    batches = np.split(chosen, range(size, len(chosen), size))
+    batches = np.split(chosen, range(size, len(chosen), size))  # each (B, T)
     return np.concatenate([logits_of(model, frames[batch], recipe, hardware) for batch in batches])
 
 

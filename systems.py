@@ -83,14 +83,12 @@ def standalone_vlm(test: TestSet, second_stage: SecondStage) -> Predictions:
     offers = [classes.names, vlm.hybrid_offer(test.policy)]  # the second is for the report's curves
     answers = []
     for video in tqdm(test.videos, "vlm", unit="video", delay=1, disable=None):
-        answers.append(
-            second_stage(video, vlm.even_frames(len(video.frames()), test.policy), offers)
-        )
+        chosen = vlm.even_frames(len(video.frames()), test.policy)
+        answers.append(second_stage(video, chosen, offers))
     predicted = metrics.most_likely(np.array([answer.probabilities[0] for answer in answers]))
     scores = metrics.one_hot(predicted, len(classes))
-    return Predictions(
-        classes, test.labels, predicted, np.ones(len(answers), bool), scores, answers
-    )
+    sent = np.ones(len(answers), bool)
+    return Predictions(classes, test.labels, predicted, sent, scores, answers)
 
 
 def hybrid(test: TestSet, model: Tested, rule: str, second_stage: SecondStage) -> Predictions:

@@ -25,13 +25,10 @@ ALONE = SYSTEMS["c-binary"]  # a site alone trains as the centralized gate does,
 def compare(train: list[Video], test: list[Video], settings: Settings, **more: Any) -> None:
     """The whole experiment, on videos of your own. `run_systems` explains the other arguments."""
     vlm = settings.options.vlm if more.get("vlm") else "none"
-    options = replace(
-        settings.options, in_process=True, vlm=vlm
-    )  # only this process has the videos
-    with storage.exclusive(options.out):
-        run_systems(
-            deal.draw_sites(train, settings), test, settings._replace(options=options), **more
-        )
+    # Only this process has the videos.
+    settings = settings._replace(options=replace(settings.options, in_process=True, vlm=vlm))
+    with storage.exclusive(settings.options.out):
+        run_systems(deal.draw_sites(train, settings), test, settings, **more)
 
 
 def run_systems(
@@ -42,11 +39,11 @@ def run_systems(
     network: Network = BACKBONE,
     vlm: SecondStage | None = None,
     notes: list[str] | None = None,  # what a reader of the report should know
-    frame_auc: Callable[[list[ndarray]], float]
-    | None = None,  # from each video's windows' log odds
+    frame_auc: Callable[[list[ndarray]], float] | None = None,  # from each video's log odds
 ) -> None:
     recipe, policy, options = settings
-    test, trainings = TestSet(videos, recipe, policy), plan(draws, settings, network)
+    test = TestSet(videos, recipe, policy)
+    trainings = plan(draws, settings, network)
     run = Run(
         data=data,
         vlm=folder.public_name(options.vlm),
@@ -71,16 +68,17 @@ def run_systems(
         found = systems.standalone_vlm(test, vlm)
         tables[Job(0, "vlm").file("predictions")] = predictions.as_table(found, test)
     for job, training in trainings.items():
-        (task, _, rule), model = SYSTEMS.get(job.system, ALONE), tested[training.folder]
+        task, _, rule = SYSTEMS.get(job.system, ALONE)
+        model = tested[training.folder]
         if not model.rules.has(rule or "fixed"):
             print(f"{job.system} is left out: this gate had too few validation videos for its rule")
             continue
         if rule and vlm:
             found = systems.hybrid(test, model, rule, vlm)
+        elif task == "binary":
+            found = systems.binary_cnn(test, model)
         else:
-            found = (systems.binary_cnn if task == "binary" else systems.multiclass_cnn)(
-                test, model
-            )
+            found = systems.multiclass_cnn(test, model)
         tables[job.file("predictions")] = predictions.as_table(found, test, model, task == "binary")
         tables[job.file("windows")] = predictions.windows_table(test, model, task == "binary")
         if job == (0, "f-hybrid-sensitive"):
@@ -109,7 +107,8 @@ def plan(
     draws: list[list[list[Video]]], settings: Settings, network: Network
 ) -> dict[Job, Training]:
     """The training behind each system in each draw."""
-    chosen, trainings = choose_systems(settings.options), {}
+    chosen = choose_systems(settings.options)
+    trainings = {}
 
     def add(job: Job, name: str, task: str, sites: list[list[Video]]) -> None:
         recipe = replace(settings.recipe, task=task, seed=settings.recipe.seed + job.draw)
@@ -148,6 +147,5 @@ def model_of(training: Training, run: Run) -> SavedModel:
 def score(saved: SavedModel, videos: list[Video], training: Training) -> Tested:
     hardware = machine.hardware(training.settings.options)
     model = models.restore(saved.weights, saved.recipe, hardware, training.network)
-    return Tested(
-        gate.score_videos(model, videos, saved.recipe, hardware), saved.rules or Rules(0.5)
-    )
+    logits = gate.score_videos(model, videos, saved.recipe, hardware)
+    return Tested(logits, saved.rules or Rules(0.5))

@@ -57,9 +57,8 @@ def sites_and_test(
             f"{len(left_out)} training videos are in no list, and are left out, such as {left_out[0]}"
         )
     names = {video.name for video in train}
-    return [
-        [[video for video in site if video.name in names] for site in sites]
-    ] * options.draws, test
+    sites = [[video for video in site if video.name in names] for site in sites]
+    return [sites] * options.draws, test
 
 
 def read_sites(folder: Path, videos: list[Found]) -> list[list[Found]]:

@@ -62,9 +62,8 @@ def gate_curves(gates: dict[str, Table], curves: Curves) -> Figure:
     figure, (roc, reliability) = panels(2)
     for number, (name, gate) in enumerate(gates.items()):
         rates = np.array([[point["fpr"], 1 - point["fnr"]] for point in curves[name]])
-        roc.plot(
-            *rates.T, label=name, linewidth=1.5 if number else 4
-        )  # the first may lie under the next
+        # The first may lie under the next.
+        roc.plot(*rates.T, label=name, linewidth=1.5 if number else 4)
         weight, confidence, accuracy = metrics.reliability(gate.label, gate.scores).T
         reliability.plot(confidence, accuracy, linewidth=1)
         reliability.scatter(confidence, accuracy, 400 * weight, label=name)
@@ -124,16 +123,16 @@ def trade_off(gates: dict[str, Table], curves: Curves, vlm: Table | None) -> Fig
 def draw(results: Results, run: Run | None, out: Path) -> list[str]:
     """Returns their names."""
     rcParams["text.parse_math"] = False  # a name with $ stays text
-    tables, curves = results.first, results.curves
-    drawn, gates = {}, {name: tables[name] for name in curves}
+    gates = {name: results.first[name] for name in results.curves}
+    drawn = {}
     if run and run.sites:
         drawn["sites"] = site_counts(run)
     if run and run.losses:
         drawn["training"] = training_curves(run)
     if gates:
-        drawn["gates"] = gate_curves(gates, curves)
-        drawn["trade-off"] = trade_off(gates, curves, tables.get("vlm"))
-    drawn["confusion"] = confusions(tables)
+        drawn["gates"] = gate_curves(gates, results.curves)
+        drawn["trade-off"] = trade_off(gates, results.curves, results.first.get("vlm"))
+    drawn["confusion"] = confusions(results.first)
     (out / "figures").mkdir(exist_ok=True)
     for name, figure in drawn.items():
         figure.savefig(out / "figures" / f"{name}.png", dpi=110)

@@ -24,10 +24,8 @@ def run_site(name: str, address: str, options: Options) -> None:
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process leaves behind
     key, videos = options.out / f"keys/{name}.pem", options.out / f"{name}.txt"
     try:
-        with (
-            open(os.devnull, "w") as nowhere,
-            redirect_stdout(nowhere),
-        ):  # the server tells the story
+        # The server tells the story.
+        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
             client.run(replace(options, server=address, key=key, videos=videos))
     except (Refusal, OSError) as error:
         sys.exit(printable(f"{name}: error: {error}"))

@@ -68,9 +68,8 @@ def as_table(
 def highest_at(video: Video, logits: ndarray, recipe: Recipe) -> float:
     """The second at which its least normal window begins."""
     log_odds = np.logaddexp.reduce(logits[:, :-1], 1) - logits[:, -1]  # (W,)
-    return round(
-        video.seconds(clips.all_windows(len(video.frames()), recipe)[log_odds.argmax()].start), 3
-    )
+    window = clips.all_windows(len(video.frames()), recipe)[log_odds.argmax()]
+    return round(video.seconds(window.start), 3)
 
 
 def other_rules(model: Tested, segment: int) -> dict[str, ndarray]:
@@ -114,16 +113,10 @@ def windows_table(test: TestSet, model: Tested, is_gate: bool) -> str:
     for video, logits in zip(test.videos, model.logits, strict=True):
         softmax = np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))  # (W, C)
         scores = model.rules.score(gate.log_odds(logits))[:, None] if is_gate else softmax
-        for window, own in zip(
-            clips.all_windows(len(video.frames()), test.recipe), scores.round(6), strict=True
-        ):
-            rows.append(
-                [
-                    video.name,
-                    *(round(video.seconds(n), 3) for n in (window.start, window.stop)),
-                    *own,
-                ]
-            )
+        windows = clips.all_windows(len(video.frames()), test.recipe)
+        for window, own in zip(windows, scores.round(6), strict=True):
+            span = [round(video.seconds(n), 3) for n in (window.start, window.stop)]
+            rows.append([video.name, *span, *own])
     return tables.as_csv(rows)
 
 
@@ -164,9 +157,7 @@ def read(file: Path) -> Table:
         for name in [*columns["predicted"], *columns["label"], *GATE_CLASSES.names]
     }
     names = [spelling.get(name.lower(), name) for name in names]
-    names.sort(
-        key=lambda name: name.lower() in ("normal", "normalvideos")
-    )  # the normal class is last
+    names.sort(key=lambda name: name.lower() in ("normal", "normalvideos"))  # normal goes last
     columns = {heading.lower(): cells for heading, cells in columns.items()}
     if len(names) < 2:
         raise Refusal(f"{file} needs a column score_<Class> for each class")
@@ -194,6 +185,7 @@ def read(file: Path) -> Table:
     def by_class(prefix: str) -> ndarray:
         return np.column_stack([numbers(prefix + name.lower()) for name in names])
 
+    is_gate = file.stem.endswith("-binary") if file.stem in SYSTEMS else names[:-1] == ["Anomaly"]
     has_vlm = all(f"prob_{name.lower()}" in columns for name in names)
     return Table(
         videos=columns["video"],
@@ -208,7 +200,5 @@ def read(file: Path) -> Table:
         }
         | {name: numbers(name) for name in ("bytes_sent", "if_sent") if name in columns}
         | {name: np.array(columns[name]) for name in ("path", "highest_at") if name in columns},
-        is_gate=file.stem.endswith("-binary")
-        if file.stem in SYSTEMS
-        else names[:-1] == ["Anomaly"],
+        is_gate=is_gate,
     )

@@ -21,6 +21,7 @@ NOT_TRAINING = (
     "experiment/report", "experiment/results", "experiment/sections",
 )
 # fmt: on
+DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
 LIBRARIES = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"))
 
 
@@ -61,9 +62,7 @@ def digest(source: bytes) -> str:
     with suppress(SyntaxError, ValueError):
         tree = ast.parse(source)
         for node in ast.walk(tree):
-            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-                node
-            ):
+            if isinstance(node, DOCUMENTED) and ast.get_docstring(node):
                 del node.body[0]
         return fingerprint(ast.unparse(tree))
     return fingerprint(source)

@@ -14,7 +14,8 @@ from .sections import number
 
 
 def warnings(results: Results) -> list[str]:
-    lines, (first, usual) = [], next(iter(results.first.items()))
+    lines = []
+    first, usual = next(iter(results.first.items()))
     for system, p in results.first.items():
         unlabelled = results.found[results.draws[system][0]].get("no_label")
         if unlabelled:
@@ -36,7 +37,8 @@ def pictures(results: Results, run: folder.Run | None, out: Path) -> list[str]:
 
 
 def print_summary(results: Results) -> None:
-    width, heading = max(map(len, ["system", *results.draws])), ""
+    width = max(map(len, ["system", *results.draws]))
+    heading = ""
     for system, p in sorted(results.first.items(), key=lambda item: not item[1].is_gate):
         if heading != sections.KINDS[p.is_gate]:
             heading = sections.KINDS[p.is_gate]
@@ -54,14 +56,16 @@ def print_summary(results: Results) -> None:
 
 
 def build(out: Path) -> None:
-    files, run = folder.find_predictions(out), folder.read_run(out)
+    files = folder.find_predictions(out)
+    run = folder.read_run(out)
     if not files:
         raise Refusal(
             f"there are no prediction files in {out / 'predictions'}: give --out the folder of a run"
         )
     read = {job: predictions.read(file) for job, file in files.items()}
     results = Results(read, run.frame_auc if run else [])
-    summary, first = results.summary(), results.first
+    summary = results.summary()
+    first = results.first
     widest = min(first.values(), key=lambda p: p.is_gate)
     main = "f-binary" if "f-binary" in first else next(iter(results.curves or first))
     has_vlm = any(p.probabilities is not None for p in first.values())

@@ -59,11 +59,8 @@ def flat(result: dict) -> dict[str, float]:
 
 def bootstrap(p: Table) -> dict[str, ndarray]:
     """Each headline figure, on each resample of the test videos."""
-    rng, count = (
-        np.random.default_rng(0),
-        len(p.videos),
-    )  # the same for all, so differences are paired
-    each = [p.headline(rng.integers(count, size=count)) for _ in range(RESAMPLES)]
+    rng = np.random.default_rng(0)  # the same for all, so differences are paired
+    each = [p.headline(rng.integers(len(p.videos), size=len(p.videos))) for _ in range(RESAMPLES)]
     samples = {name: np.array([one[name] for one in each]) for name in each[0]}
     if p.is_gate:  # resampling adds noise, and noise only ever raises ECE: take that bias out
         bias = np.median(samples["ece"]) - p.headline()["ece"]
@@ -84,7 +81,8 @@ def spread(name: str, values: list[float]) -> dict:
 
 class Results:
     def __init__(self, tables: dict[Job, Table], frame_aucs: list[tuple[int, str, float]]) -> None:
-        self.tables, self.samples = tables, {job: bootstrap(p) for job, p in tables.items()}
+        self.tables = tables
+        self.samples = {job: bootstrap(p) for job, p in tables.items()}
         self.found = {job: describe(p) for job, p in tables.items()}
         for draw, system, auc in frame_aucs:
             self.found.get(Job(draw, system), {})["frame_auc"] = auc
@@ -146,7 +144,8 @@ class Results:
 
     def difference(self, a: str, b: str) -> dict[str, dict]:
         """The mean over the draws. Its interval covers the chance in the test videos, and in the draws."""
-        pairs, result = self.paired(a, b), {}
+        pairs = self.paired(a, b)
+        result = {}
         for name in self.samples[pairs[0][0]]:
             each = [self.found[one][name] - self.found[other][name] for one, other in pairs]
             samples = np.mean(

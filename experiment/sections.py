@@ -86,10 +86,8 @@ def videos_table(run: Run | None, widest: Table) -> str:
     classes = list(run.settings["folders"]) if run else widest.classes.names
     counts, note = {}, ""
     if run and run.sites:
-        counts["train"], note = (
-            np.sum(run.sites, 0).tolist(),
-            "Train includes the validation videos.",
-        )
+        counts["train"] = np.sum(run.sites, 0).tolist()
+        note = "Train includes the validation videos."
         counts |= {f"train at site-{n}": site for n, site in enumerate(run.sites)}
     counts["test"] = run.test if run else np.bincount(widest.label, minlength=len(classes)).tolist()
     absent = [text(name) for name, count in zip(classes, counts["test"], strict=True) if not count]
@@ -105,7 +103,8 @@ def papers_tables(systems: dict[str, dict], widest: Table, run: Run | None) -> l
     for system, result in systems.items():
         figures = results.flat(result)
         cells[system] = {name: number(figures[name], result["ci"].get(name)) for name in figures}
-    (gates, others), classes = gates_and_others(cells), widest.classes.names
+    gates, others = gates_and_others(cells)
+    classes = widest.classes.names
     routed = {system: others[system] for system in others if system.startswith("f-hybrid")}
     others.pop("f-hybrid-sensitive", None)
 
@@ -164,9 +163,8 @@ def worst(kind: str, system: str, p: Table) -> str:
     """The ten misses, or false alarms, of which this system was surest."""
     is_normal, is_kept = p.label == p.classes.normal, p.predicted == p.classes.normal
     score = 1 - p.scores[:, -1]
-    wrong, order = (
-        (~is_normal & is_kept, score) if kind == "misses" else (is_normal & ~is_kept, -score)
-    )
+    wrong = ~is_normal & is_kept if kind == "misses" else is_normal & ~is_kept
+    order = score if kind == "misses" else -score
     columns = [p.more.get(name, ["–"] * len(score)) for name in ("highest_at", "path")]
     chosen = sorted(np.flatnonzero(wrong), key=order.item)[:10]
     rows = [

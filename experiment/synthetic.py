@@ -15,11 +15,9 @@ CLASSES_FILE = Path(__file__).with_name("demo.toml")
 def scene(kind: str, rng: np.random.Generator) -> list[Image.Image]:
     """A random backdrop with two passers-by, and on top of that the class's event."""
     backdrop = Image.fromarray(rng.integers(60, 150, (4, 4, 3), np.uint8)).resize((64, 64))
-    walkers, pace, spot = (
-        rng.uniform(8, 56, (2, 2)),
-        rng.uniform(-0.7, 0.7, (2, 2)),
-        rng.uniform(22, 42, 2),
-    )
+    walkers = rng.uniform(8, 56, (2, 2))
+    pace = rng.uniform(-0.7, 0.7, (2, 2))
+    spot = rng.uniform(22, 42, 2)
     side = np.array([rng.choice([-1, 1]), 0])
     frames = []
     for t in range(FRAMES):
@@ -54,7 +52,8 @@ def scene(kind: str, rng: np.random.Generator) -> list[Image.Image]:
 def write(root: Path, counts: dict[str, list[int]] = DEMO) -> Path:
     """The same scenes every time. The folder appears only when it is complete."""
     if not root.exists():
-        partial, rng = root.with_name(f".partial-{root.name}"), np.random.default_rng(0)
+        partial = root.with_name(f".partial-{root.name}")
+        rng = np.random.default_rng(0)
         for split in counts:
             for kind, count in zip(CLASSES, counts[split], strict=True):
                 (folder := partial / split / kind).mkdir(parents=True, exist_ok=True)

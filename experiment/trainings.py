@@ -122,7 +122,8 @@ class Training:
 
     def fit(self) -> None:
         recipe, policy, options = self.settings
-        is_federated, hardware = self.name.startswith("f-"), machine.hardware(options)
+        is_federated = self.name.startswith("f-")
+        hardware = machine.hardware(options)
         if is_federated:
             deal.write_sites(self.videos, recipe.classes, self.folder)
         if is_federated and not options.in_process:
@@ -132,7 +133,8 @@ class Training:
         sites = [
             Site(n, videos, recipe, hardware, self.network) for n, videos in enumerate(self.videos)
         ]
-        file, pooled = self.folder / models.CHECKPOINT, self.pooled()
+        file = self.folder / models.CHECKPOINT
+        pooled = self.pooled()
         start = models.resume(file, pooled.model, recipe, policy)
         federation = Federation(start, file, LocalSites(sites), pooled.model)
         if not is_federated:
@@ -152,7 +154,8 @@ def centralized_rounds(
     pooled: train.Trainer, federation: Federation, sites: list[Site]
 ) -> Iterator[Round]:
     """Their state is Adam's moments and step counts, named "<parameter's number>/<what>"."""
-    start, adam = federation.checkpoint, train.new_optimizer(pooled.model)
+    start = federation.checkpoint
+    adam = train.new_optimizer(pooled.model)
     pooled.model.load_state_dict(start.weights)
     load_state(adam, start.state)
     videos = sum(len(site.validation) for site in sites) or math.nan

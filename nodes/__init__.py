@@ -1,1 +1,1 @@
-"""The server, the training site and the screener."""
+"""The server and the training site: FedAvg over gRPC."""

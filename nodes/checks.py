@@ -37,9 +37,8 @@ def tensors(reply: pb.Reply, like: Weights) -> Weights:
         if (tensor.shape, tensor.dtype) != (like[name].shape, like[name].dtype):
             raise Refusal(f"the wrong shape or type for {name}")
         # One NaN or infinity spoils the sum, and the root of a negative variance is NaN.
-        if not torch.isfinite(
-            (tensor.sqrt() if "running_var" in name else tensor).sum() + reply.loss
-        ):
+        values = tensor.sqrt() if "running_var" in name else tensor
+        if not torch.isfinite(values.sum() + reply.loss):
             raise Refusal(f"NaN or infinity in {name} or its loss, perhaps from too high an --lr")
     return found
 

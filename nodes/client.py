@@ -24,8 +24,10 @@ def take_part(site: Site, join: pb.Join, link: wire.Link) -> None:
     reply, task = pb.Reply(), pb.Task()
     while task.job != pb.Task.DONE:
         reply.join.CopyFrom(join)
-        before, task = task.title, link.retry(partial(link.call, "Next", reply))
-        reply, link.said = pb.Reply(), ""
+        before = task.title
+        task = link.retry(partial(link.call, "Next", reply))
+        reply = pb.Reply()
+        link.said = ""
         if task.id:
             started = time.monotonic()
             reply = site.answer(task)
@@ -53,7 +55,8 @@ def own_videos(data: Path, recipe: Recipe, options: Options) -> list[Video]:
 
 
 def run(options: Options) -> None:
-    data, hardware = options.data or Path("data"), machine.hardware(options)
+    data = options.data or Path("data")
+    hardware = machine.hardware(options)
     with closing(wire.Link(options)) as link:
         if not data.is_dir():
             raise Refusal(f"there is no folder {data}: give --data this site's footage")

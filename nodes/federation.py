@@ -28,7 +28,8 @@ class LocalSites:
     """In place of the Hub: sites in this process, which answer one after the other."""
 
     def __init__(self, sites: list[Site]) -> None:
-        self.sites, self.declared = sites, {n: site.declaration for n, site in enumerate(sites)}
+        self.sites = sites
+        self.declared = {n: site.declaration for n, site in enumerate(sites)}
 
     def ask(self, task: pb.Task, read: Read) -> dict[int, Any]:
         task.counts[:] = total_counts(self.declared)
@@ -48,9 +49,8 @@ class Federation:
         """Go on from the checkpoint, to the end."""
         self.checkpoint = start = replace(self.checkpoint, sites=dict(self.sites.declared))
         if start.rounds_left:
-            self.record(
-                fedavg.federate(start.weights, start.state, start.rounds_left, self.updates)
-            )
+            rounds = fedavg.federate(start.weights, start.state, start.rounds_left, self.updates)
+            self.record(rounds)
         self.finish()
 
     def updates(self, round_: int, weights: Weights) -> list[fedavg.Update]:
@@ -58,13 +58,11 @@ class Federation:
         parameters = {name: weights[name] for name, _ in self.model.named_parameters()}
 
         def read(site: int, reply: pb.Reply) -> fedavg.Update:
-            trained, examples = (
-                checks.tensors(reply, weights),
-                sum(self.sites.declared[site].counts),
-            )
-            # Those of all sites so far, since a method may keep some weights at their site.
+            trained = checks.tensors(reply, weights)
+            # Adam's steps at all sites so far, since a method may keep some weights at their site.
             steps = (round_ + 1) * recipe.epochs * math.ceil(sum(task.counts) / recipe.batch)
             checks.within_reach(trained, parameters, steps, recipe.lr)
+            examples = sum(self.sites.declared[site].counts)
             return fedavg.Update(site, trained, examples, reply.loss)
 
         task = pb.Task(job=pb.Task.TRAIN, round=round_, title=f"round {round_ + 1}/{recipe.rounds}")
@@ -131,7 +129,8 @@ class Federation:
 
     def validate(self) -> None:
         """Add the videos of the sites that answer. Each counts once, however many sites hold it."""
-        last, task = self.checkpoint, pb.Task(job=pb.Task.VALIDATE, title="validation")
+        last = self.checkpoint
+        task = pb.Task(job=pb.Task.VALIDATE, title="validation")
         by_site = self.post(task, last.weights, checks.validation)
         validation = list(last.validation or [])
         counted = {video.digest for video in validation}

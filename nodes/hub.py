@@ -31,7 +31,8 @@ class Hub:
         self.read: Read = lambda site, reply: None
         self.answers: dict[int, Any] = {}
         self.done: set[int] = set()  # the sites for which training is over
-        self.waiting, self.usual = "", 0.0  # for whom, in words; and how long the last wait took
+        self.waiting = ""  # for whom, in words
+        self.usual = 0.0  # the seconds that the last wait took
         self.watch: Callable[[], None] = lambda: None  # may end a wait, by raising
 
     # The main thread.
@@ -59,7 +60,8 @@ class Hub:
         """Until the calls' threads have put all sites into `present`, or --min-clients of them after
         --round-timeout. Once training is over, any one will do.
         """
-        started, timeout = time.monotonic(), self.options.round_timeout or math.inf
+        started = time.monotonic()
+        timeout = self.options.round_timeout or math.inf
         while len(present) < (1 if self.done else self.recipe.clients):
             self.watch()
             waited = time.monotonic() - started
@@ -74,7 +76,8 @@ class Hub:
                 self.waiting = f"{title}: waiting for {whom}"
                 say(self.waiting)
             self.changed.wait(1)
-        self.waiting, self.usual = "", time.monotonic() - started
+        self.waiting = ""
+        self.usual = time.monotonic() - started
 
     def have_both_kinds(self, sites: Collection[int]) -> bool:
         """A round without normal or anomalous videos would teach the model that there are none."""
@@ -124,7 +127,8 @@ class Hub:
                 raise Refusal(
                     "its data has changed since it joined: restore it, or use another --out"
                 )
-            self.holders[site], self.heard[site] = join.process, time.monotonic()
+            self.holders[site] = join.process
+            self.heard[site] = time.monotonic()
             self.declared[site] = declaration
             self.task.counts[:] = total_counts(self.declared)  # a newcomer's classes count too
             say(f"site-{site} joined with {sum(declaration.counts)} training videos")

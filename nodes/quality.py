@@ -23,22 +23,24 @@ def line(title: str, videos: list[Validated], rules: Rules, rule: str) -> str:
 
 
 def describe(checkpoint: Checkpoint) -> None:
-    validation, saved = checkpoint.validation or [], checkpoint.model()
-    if not saved.rules:
+    validation, rules = checkpoint.validation or [], checkpoint.model().rules
+    if not rules:
         return
-    rules, rule = saved.rules, "conformal" if saved.rules.has("conformal") else "fixed"
+    rule = "conformal" if rules.has("conformal") else "fixed"
     print(f"on the validation videos, under the {rule} rule:")
     for site in sorted({video.site for video in validation if video.site is not None}):
         print(line(f"site-{site}", [one for one in validation if one.site == site], rules, rule))
     print(line("pooled", validation, rules, rule))
     anomalies = f"{sum(bool(video.anomalous) for video in validation)} validation anomalies"
     if rules.conformal is None:
-        return print(f"no threshold is set from {anomalies}. {lack('conformal', saved.policy)}")
+        return print(
+            f"no threshold is set from {anomalies}. {lack('conformal', checkpoint.policy)}"
+        )
     normal = rules.sends(rule, [video.highest for video in validation if not video.anomalous])
     print(
         f"threshold {min(float(rules.score(rules.conformal)), 0.5):.4f}, from {anomalies} at"
         f" {', '.join(f'site-{site}' for site in checkpoint.validated_by)}:"
-        f" expect to miss at most {saved.policy.max_miss:.0%} of anomalies like these"
+        f" expect to miss at most {checkpoint.policy.max_miss:.0%} of anomalies like these"
         + (f", and to send {normal.mean():.0%} of normal videos" if normal.size else "")
     )
 

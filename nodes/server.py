@@ -23,7 +23,8 @@ class Server:
 
     def __init__(self, settings: Settings) -> None:
         recipe, policy, options = settings
-        self.folder, file = options.out, options.out / models.CHECKPOINT
+        self.folder = options.out
+        file = options.out / models.CHECKPOINT
         model = new_model(recipe, CPU)
         checkpoint = models.resume(file, model, recipe, policy)
         self.hub = Hub(recipe, options, checkpoint.sites)
@@ -49,16 +50,16 @@ class Server:
         start = self.federation.checkpoint
         if not start.finished:
             self.hub.gather()
-            if start.recipe.task == "binary" and all(
-                one.binds for one in self.hub.declared.values()
-            ):
-                say(quality.outlook(self.hub.declared, start.policy))
+            sites = self.hub.declared
+            if start.recipe.task == "binary" and all(site.binds for site in sites.values()):
+                say(quality.outlook(sites, start.policy))
             self.federation.train()
 
     def serve(self) -> None:
         """For ever. A site that missed a gate's validation is asked when it comes back."""
         while True:
-            last, file = self.federation.checkpoint, self.folder / models.MODEL
+            last = self.federation.checkpoint
+            file = self.folder / models.MODEL
             packed = last.model().pack()
             storage.write(file, packed)
             quality.describe(last)
@@ -74,7 +75,8 @@ class Server:
 def own_settings(preset: str, given: dict[str, Any]) -> Settings:
     """A run that has begun keeps its settings, whatever its preset means today."""
     out, stored = given["out"], models.stored_settings(given["out"])
-    plain, settings = configure(preset, **given), configure(preset, stored, **given)
+    plain = configure(preset, **given)
+    settings = configure(preset, stored, **given)
     require_same(
         out, stored, values_of(settings.recipe), free=["segment", *asdict(settings.policy)]
     )

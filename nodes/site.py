@@ -34,7 +34,8 @@ class Site:
         hardware: Hardware,
         network: Network = BACKBONE,
     ) -> None:
-        self.recipe, self.hardware, self.declaration = recipe, hardware, declare(videos, recipe)
+        self.recipe, self.hardware = recipe, hardware
+        self.declaration = declare(videos, recipe)
         training, self.validation = partition.set_aside(videos, recipe.validation, recipe.seed)
         self.trainer = train.Trainer(
             new_model(recipe, hardware, network), training, recipe, hardware, number
@@ -43,7 +44,8 @@ class Site:
         self.model = new_model(recipe, hardware, network).eval()
 
     def answer(self, task: pb.Task) -> pb.Reply:
-        weights, all_counts = wire.unpack(task.weights), list(task.counts)
+        weights = wire.unpack(task.weights)
+        all_counts = list(task.counts)
         models.require_fit(weights, self.model)
         reply = pb.Reply(task=task.id, validation_videos=len(self.validation))
         reply.validation_loss = self.validation_loss(weights)
@@ -60,7 +62,8 @@ class Site:
     def validation_loss(self, weights: Weights) -> float:
         """Take on these weights, and sum their plain cross-entropy on the middle clip of each video."""
         self.model.load_state_dict(weights)
-        total, size = 0.0, max(self.recipe.batch, gate.MAX_BATCH)
+        total = 0.0
+        size = max(self.recipe.batch, gate.MAX_BATCH)
         for first in range(0, len(self.validation), size):
             videos = self.validation[first : first + size]
             pixels = np.stack([clips.middle_clip(video.frames(), self.recipe) for video in videos])

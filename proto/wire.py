@@ -103,7 +103,8 @@ class Link:
     """A site's end: one connection for the calls, and one for pulses, which no model can hold up."""
 
     def __init__(self, options: Options) -> None:
-        self.address, self.key_file = check_address(options.server, "--server"), options.key
+        self.address = check_address(options.server, "--server")
+        self.key_file = options.key
         self.process = secrets.token_hex(8)
         self.said = ""
         self.channels: list[grpc.Channel] = []

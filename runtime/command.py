@@ -33,7 +33,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_flag(group: Any, setting: Field) -> argparse.Action:
-    name, text = flag(setting.name), setting.metadata["help"]
+    name = flag(setting.name)
+    text = setting.metadata["help"]
     if setting.type is bool:
         return group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
     if setting.default is not None and setting.name != "classes":

@@ -204,9 +204,8 @@ def stored_settings(folder: Path) -> dict[str, Any]:
     policy = checkpoint.policy
     with suppress(Refusal, OSError):  # if the model is missing or damaged, it is made anew
         policy = read_model(folder / MODEL).policy
-    return asdict(checkpoint.recipe) | (
-        asdict(policy) if policy.descriptions else {}
-    )  # format 1 has none
+    # A checkpoint of format 1 has no policy.
+    return asdict(checkpoint.recipe) | (asdict(policy) if policy.descriptions else {})
 
 
 def read_model(path: Path) -> SavedModel:

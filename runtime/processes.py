@@ -32,10 +32,10 @@ def tune() -> None:
         os.environ.setdefault(name, value)
     if platform.libc_ver()[0] == "glibc":
         # glibc hands each large tensor back to the kernel, and every step then faults its pages in again.
-        mallopt, m_trim_threshold, m_mmap_max, m_arena_max = ctypes.CDLL(None).mallopt, -1, -4, -8
-        mallopt(m_mmap_max, 0)
-        mallopt(m_trim_threshold, 2**31 - 1)
-        mallopt(m_arena_max, 1)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-4, 0)  # M_MMAP_MAX
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        mallopt(-8, 1)  # M_ARENA_MAX
 
 
 def with_torch() -> Any:

@@ -65,7 +65,8 @@ def build(kind: Any, values: dict[str, Any]) -> Any:
     """From those of the values that are its fields. The rest get their defaults."""
     own = [field for field in fields(kind) if field.name in values]
     for field in own:
-        value, within, choices = values[field.name], *map(field.metadata.get, ("within", "of"))
+        value = values[field.name]
+        within, choices = field.metadata.get("within"), field.metadata.get("of")
         if value is not None and within and not within[0] <= value <= within[1]:
             raise Refusal(
                 f"{flag(field.name)} is {value}: give a value from {within[0]} to {within[1]}"

@@ -103,13 +103,15 @@ class RemoteVLM:
         seconds = DEADLINE if body else 10
         headers = {"Content-Type": "application/json", "User-Agent": "FedGate"}
         headers |= {"Authorization": self.authorization} if self.authorization else {}
-        connection, said = self.connection(self.host, timeout=seconds), ""
+        connection = self.connection(self.host, timeout=seconds)
+        said = ""
         # The socket's own timeout starts anew with each byte, so a reply could trickle for ever.
         deadline = threading.Timer(seconds, lambda: line.shutdown(socket.SHUT_RDWR))
         deadline.daemon = True
         try:
             connection.connect()
-            line, late = connection.sock, time.monotonic() + seconds
+            line = connection.sock
+            late = time.monotonic() + seconds
             deadline.start()
             method, data = ("POST", json.dumps(body)) if body else ("GET", None)
             connection.request(method, self.path + path + self.query, data, headers)
@@ -173,13 +175,13 @@ class RemoteVLM:
                 if not is_refused or dialect is DIALECTS[-1]:
                     raise
         # A full context drops frames in silence. Then one frame less saves next to no tokens.
-        if tokens > 2000 and tokens - self.chat(dialect, model, frames[2:], question)[
-            1
-        ] < tokens / len(frames):
-            raise Failure(
-                Kind.THIS_SETUP,
-                "the VLM's server drops frames: raise its context length, or lower --vlm-frames",
-            )
+        if tokens > 2000:
+            _, fewer = self.chat(dialect, model, frames[2:], question)
+            if tokens - fewer < tokens / len(frames):
+                raise Failure(
+                    Kind.THIS_SETUP,
+                    "the VLM's server drops frames: raise its context length, or lower --vlm-frames",
+                )
         self.dialect = dialect
         return answer
 

@@ -137,7 +137,8 @@ class Gate:
     def windows(self, reading: Reading, verdict: Verdict) -> Iterator[Window]:
         """Scored in batches. What is blank goes into the reading's account."""
         length, lost = self.recipe.window, reading.account.lost
-        remaining, total = enumerate(self.hops(reading.shots())), 0.0
+        remaining = enumerate(self.hops(reading.shots()))
+        total = 0.0
         while batch := list(itertools.islice(remaining, min(self.recipe.batch, gate.MAX_BATCH))):
             pixels = [clip_of(shots[-length:], self.recipe) for _, shots in batch]
             scores = zip(batch, pixels, self.log_odds(pixels), strict=True)
@@ -148,7 +149,8 @@ class Gate:
                 alarm = log_odds
                 if not blank.all() and sight.contrast(clip) < sight.DIM:
                     alarm = max(log_odds, *self.log_odds([sight.brightened(clip)]))
-                shots, total = shots[-length:], total + log_odds
+                shots = shots[-length:]
+                total = total + log_odds
                 score, verdict.score = self.rules.score([log_odds, total / (number + 1)]).tolist()
                 verdict.windows.append((shots[0].start, shots[-1].end, score))
                 yield Window(number, shots, alarm, bool(blank.all()))

@@ -35,11 +35,8 @@ def read_events(log: Path) -> tuple[list[Segment], dict[str, Line]]:
         if line.get("segments"):
             latest[video] = []
         for segment in line.get("segments", []):
-            # Lines from before 0.3 name no pictures.
-            key, older = (
-                (*segment.get("pictures", [])[:1], video[0], segment["start"]),
-                (*video, segment["start"]),
-            )
+            key = (*segment.get("pictures", [])[:1], line["video"], segment["start"])
+            older = (*video, segment["start"])  # lines from before 0.3 name no pictures
             event = events.pop(older, None) or events.get(key) or dict(unknown)
             events[key if segment.get("pictures") else older] = event
             event |= segment
@@ -53,10 +50,9 @@ def read_events(log: Path) -> tuple[list[Segment], dict[str, Line]]:
                 else events.setdefault((video, line["segment"]), unknown)
             )
             event |= {"predicted": line["answer"]} if "answer" in line else {}
-            event["frames_sent"] += len(line.get("sha256", []))
-            event["bytes_sent"] += max(line["bytes_sent"] - so_far.get(video, 0), 0) * (
-                "sha256" in line
-            )
+            if "sha256" in line:  # an attempt to send
+                event["frames_sent"] += len(line["sha256"])
+                event["bytes_sent"] += max(line["bytes_sent"] - so_far.get(video, 0), 0)
         so_far[video] = line.get("bytes_sent", 0)
         last[line["video"]] = {
             name: line.get(name) for name in ("time", "status", "error", "doubt")

@@ -52,7 +52,8 @@ class Screener:
         """Raises a Refusal if the newest gate lacks the rule's threshold. No older one stands in."""
         modified = self.gate_file.stat().st_mtime_ns
         self.gate = Gate(self.gate_file, self.options)
-        self.modified, self.normal = modified, self.gate.recipe.classes.names[-1]
+        self.modified = modified
+        self.normal = self.gate.recipe.classes.names[-1]
         say(f"gate {self.gate.id}, {self.options.rule} rule, on {self.gate.hardware}")
 
     # One recording.
@@ -177,7 +178,8 @@ def run(names: list[str], options: Options, own_fps: float | None = None) -> Non
         if options.watch and not Path(name).exists():
             raise Refusal(f"there is no {name} to watch: mend the path, or make the folder first")
     arrivals = Arrivals([Path(name) for name in names], options.settle, options.out / "events")
-    link, stop = None if options.model else wire.Link(options), threading.Event()
+    link = None if options.model else wire.Link(options)
+    stop = threading.Event()
     with storage.exclusive(options.out):
         screener = Screener(options, link, own_fps)
         if link and screener.outbox:
