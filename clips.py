@@ -59,6 +59,7 @@ def to_input(
 def resize(clips: Iterable[Tensor], size: int) -> Tensor:
     resized = []
     for clip in clips:  # (T, 3, 64, 64)
+        clip = clip.contiguous()  # planes of one colour are resized twice as fast
         clip = F.interpolate(clip, size, mode="bilinear", antialias=size < clip.shape[-1])
         resized.append(clip.permute(0, 2, 3, 1))  # (T, size, size, 3): channels-last in memory
     return torch.stack(resized).permute(0, 4, 1, 2, 3)
