@@ -78,7 +78,7 @@ def trial_stills(policy: Policy) -> Stills:
     image = Image.new("RGB", (side, side * 3 // 4), "dimgrey")
     ImageDraw.Draw(image).regular_polygon((side / 2, side / 2, side / 4), 3, fill="orangered")
     seconds = [float(n) for n in range(policy.vlm_frames)]
-    return Stills([vlm.as_jpeg(image, side)] * len(seconds), seconds)
+    return Stills([vlm.as_jpeg(image, side, quality=75)] * len(seconds), seconds)
 
 
 def check_stills(stills: Stills) -> None:
