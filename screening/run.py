@@ -164,7 +164,8 @@ def in_background(errand: Callable[[], None], seconds: float, stop: threading.Ev
             with suppress(ValueError):  # the channel was closed under it
                 errand()
 
-    threading.Thread(target=repeat, daemon=True).start()
+    # No daemon: one that frees the gate's tensors while Python ends would abort the process.
+    threading.Thread(target=repeat).start()
 
 
 def run(names: list[str], options: Options, own_fps: float | None = None) -> None:
@@ -182,10 +183,12 @@ def run(names: list[str], options: Options, own_fps: float | None = None) -> Non
     stop = threading.Event()
     with storage.exclusive(options.out):
         screener = Screener(options, link, own_fps)
-        if link and screener.outbox:
-            in_background(partial(link.attempt, screener.outbox.deliver, screener.normal), 2, stop)
-            in_background(partial(link.attempt, screener.fetch_gate, link), GATE_CHECK, stop)
         try:
+            if link and screener.outbox:
+                in_background(
+                    partial(link.attempt, screener.outbox.deliver, screener.normal), 2, stop
+                )
+                in_background(partial(link.attempt, screener.fetch_gate, link), GATE_CHECK, stop)
             if options.watch:
                 with suppress(KeyboardInterrupt):
                     screener.watch(arrivals)

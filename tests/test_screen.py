@@ -8,6 +8,8 @@ import json
 import os
 import shutil
 import stat
+import subprocess
+import sys
 import time
 import tracemalloc
 import zlib
@@ -17,6 +19,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    ROOT,
     SHARED,
     eventually,
     free_address,
@@ -667,3 +670,15 @@ def test_a_watcher_follows_a_link_and_sees_a_file_of_equal_size_and_time(tmp_pat
 def test_the_padding_of_a_short_video_is_not_unseen(hub, tmp_path):
     gate = fedgate.load(hub / "model.safetensors", device="cpu")
     assert gate.judge(lamp(tmp_path / "a.mp4", covered=[(1.5, 2)])).unseen == [(1.667, 2.0)]
+
+
+def test_a_background_errand_that_is_last_to_hold_tensors_does_not_abort_the_exit():
+    program = """
+import threading, time, torch, fedgate
+from fedgate.screening.run import in_background
+stop = threading.Event()
+in_background([torch.zeros(1) for _ in range(200_000)].copy, 1, stop)
+stop.set()
+time.sleep(0.01)
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
