@@ -22,24 +22,28 @@ def positions(video_length: int, start: int, recipe: Recipe) -> ndarray:
     return np.minimum(wanted, video_length - 1)
 
 
+def last_start(video_length: int, recipe: Recipe) -> int:
+    """Where the window that ends with the video begins."""
+    return max(video_length - recipe.window, 0)
+
+
 def random_clips(videos: list[ndarray], recipe: Recipe, rng: Generator) -> ndarray:
     """A training batch, with one clip of each video: (B, T, 64, 64, 3)."""
     batch = []
     for frames in videos:
-        last_start = max(len(frames) - recipe.window, 0)
-        start = int(rng.integers(last_start + 1))
+        start = int(rng.integers(last_start(len(frames), recipe) + 1))
         batch.append(frames[positions(len(frames), start, recipe)])
     return np.stack(batch)
 
 
 def middle_clip(frames: ndarray, recipe: Recipe) -> ndarray:  # (T, 64, 64, 3)
-    return frames[positions(len(frames), max(len(frames) - recipe.window, 0) // 2, recipe)]
+    return frames[positions(len(frames), last_start(len(frames), recipe) // 2, recipe)]
 
 
 def all_windows(video_length: int, recipe: Recipe) -> list[range]:
     """They follow each other without overlap, but for the last, which ends with the video."""
-    last_start = max(video_length - recipe.window, 0)
-    starts = [*range(0, last_start, recipe.hop), last_start]
+    last = last_start(video_length, recipe)
+    starts = [*range(0, last, recipe.hop), last]
     return [range(start, min(start + recipe.window, video_length)) for start in starts]
 
 

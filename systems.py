@@ -36,6 +36,11 @@ class Tested(NamedTuple):
     logits: list[ndarray]  # of each test video's windows: (W, C)
     rules: Rules  # of a gate
 
+    @property
+    def log_odds(self) -> ndarray:  # (N,)
+        """A gate's figure for each video, from the mean of its windows' logits."""
+        return gate.log_odds(gate.mean_logits(self.logits))
+
 
 class Answer(NamedTuple):
     probabilities: ndarray  # (offers, C); all 0 if the VLM failed
@@ -62,9 +67,8 @@ class Predictions:
 
 def binary_cnn(test: TestSet, model: Tested) -> Predictions:
     """Systems 1 and 2: the gate alone, at its fixed threshold."""
-    log_odds = gate.log_odds(gate.mean_logits(model.logits))  # (N,)
-    p = model.rules.score(log_odds)
-    sent = model.rules.sends("fixed", log_odds)
+    p = model.rules.score(model.log_odds)
+    sent = model.rules.sends("fixed", model.log_odds)
     label = np.where(test.labels == test.recipe.classes.normal, NORMAL, ANOMALY)
     predicted = np.where(sent, ANOMALY, NORMAL)
     return Predictions(GATE_CLASSES, label, predicted, sent, np.column_stack([p, 1 - p]))
@@ -94,8 +98,7 @@ def standalone_vlm(test: TestSet, second_stage: SecondStage) -> Predictions:
 def hybrid(test: TestSet, model: Tested, rule: str, second_stage: SecondStage) -> Predictions:
     """Systems 6 and 7: the gate keeps a video as normal, or sends it, and the VLM names the anomaly."""
     classes, policy = test.recipe.classes, test.policy
-    log_odds = gate.log_odds(gate.mean_logits(model.logits))  # (N,)
-    sent = model.rules.sends(rule, log_odds)
+    sent = model.rules.sends(rule, model.log_odds)
     answers = [Answer(np.zeros((1, len(classes))))] * len(sent)
     for i in tqdm(np.flatnonzero(sent), f"{rule} rule", unit="video", delay=1, disable=None):
         length = len(test.videos[i].frames())
@@ -106,5 +109,5 @@ def hybrid(test: TestSet, model: Tested, rule: str, second_stage: SecondStage) -
         answers[i] = second_stage(test.videos[i], chosen, [vlm.hybrid_offer(policy)])
     named = metrics.most_likely(np.array([answer.probabilities[0] for answer in answers]))
     predicted = np.where(sent, named, classes.normal)
-    scores = metrics.proxy_scores(model.rules.score(log_odds), predicted, len(classes))
+    scores = metrics.proxy_scores(model.rules.score(model.log_odds), predicted, len(classes))
     return Predictions(classes, test.labels, predicted, sent, scores, answers)

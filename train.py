@@ -83,7 +83,7 @@ class Trainer:
         for epoch in range(round_ * recipe.epochs, (round_ + 1) * recipe.epochs):
             adam.param_groups[0]["lr"] = learning_rate(epoch, recipe)
             order = rng.permutation(len(self.videos))
-            # Of near-equal size, 3 + 2 and not 4 + 1: BatchNorm needs more than one clip.
+            # Of near-equal size, 3 + 2 and not 4 + 1: one clip gives BatchNorm poor statistics.
             batches = np.array_split(order, math.ceil(len(order) / recipe.batch))
             for batch in tqdm(batches, f"epoch {epoch + 1}", leave=False, delay=30, disable=None):
                 frames = [self.videos[i].frames() for i in batch]

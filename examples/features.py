@@ -39,7 +39,7 @@ TRAINING_VIDEOS = [70, 401, 212, 127, 800]
 SETTINGS = {"frames": 1, "stride": 1, "batch": 32, "lr": 3e-4, "validation": 0.1}
 FLAGS = """systems draws seed clients alpha validation rounds epochs batch lr lr_min smoothing class_weights
 refit platt threshold temperature p_low h_low max_miss segment vlm_clears"""
-MACHINE = {"in_process": True, "device": "cpu", "precision": "float32", "threads": 1}
+MACHINE = {"device": "cpu", "precision": "float32", "threads": 1}
 
 
 class HeadOnI3DFeatures(nn.Module):

@@ -136,12 +136,12 @@ def model_of(training: Training, run: Run) -> SavedModel:
     if options.model:
         saved, rules = models.unpack_gate(options.model.read_bytes(), options.model)
         return replace(saved, rules=replace(rules, threshold=policy.threshold))
-    checkpoint = training.run()
+    checkpoint, saved = training.run()
     draw = training.recipe.seed - run.settings["seed"]
     name = f"draw-{draw}/{training.name}" if draw else training.name
     run.losses[name] = [record.loss for record in checkpoint.history]
     run.validation_losses[name] = checkpoint.validation_losses[1:]  # after each round
-    return checkpoint.model()
+    return saved
 
 
 def score(saved: SavedModel, videos: list[Video], training: Training) -> Tested:

@@ -1,6 +1,5 @@
 """A federation over real gRPC on loopback: the server in this process, and a process for each site."""
 
-import os
 import sys
 import threading
 from contextlib import ExitStack, redirect_stdout
@@ -24,8 +23,7 @@ def run_site(name: str, address: str, options: Options) -> None:
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process leaves behind
     key, videos = options.out / f"keys/{name}.pem", options.out / f"{name}.txt"
     try:
-        # The server tells the story.
-        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        with redirect_stdout(None):  # the server tells the story
             client.run(replace(options, server=address, key=key, videos=videos))
     except (Refusal, OSError) as error:
         sys.exit(printable(f"{name}: error: {error}"))

@@ -74,10 +74,9 @@ def highest_at(video: Video, logits: ndarray, recipe: Recipe) -> float:
 
 def other_rules(model: Tested, segment: int) -> dict[str, ndarray]:
     """What a gate sends under the paper's second rule, and in screening, by its highest stretch."""
-    mean = gate.log_odds(gate.mean_logits(model.logits))
     highest = [conformal.highest(gate.log_odds(windows), segment) for windows in model.logits]
     ways: list[tuple] = [
-        ("sent_sensitive", "sensitive", mean),
+        ("sent_sensitive", "sensitive", model.log_odds),
         *((SCREENING[rule], rule, highest) for rule in SCREENING),
     ]
     return {
@@ -95,7 +94,7 @@ def vlm_columns(p: Predictions, model: Tested | None) -> dict[str, ndarray]:
     )
     own = np.array([answer.probabilities[0] for answer in p.answers])  # (N, C)
     if model:  # like the paper's proxy scores, but the gate's score is shared as the VLM says
-        score = model.rules.score(gate.log_odds(gate.mean_logits(model.logits)))
+        score = model.rules.score(model.log_odds)
         own[~own.any(1), :-1] = 1 / (len(p.classes) - 1)
         own *= score[:, None]
         own[:, -1] += 1 - score

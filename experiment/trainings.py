@@ -21,7 +21,7 @@ from ..nodes.federation import Federation, LocalSites
 from ..nodes.site import Site, declare
 from ..partition import Video
 from ..runtime import machine, models, storage
-from ..runtime.models import Checkpoint, Declaration
+from ..runtime.models import Checkpoint, Declaration, SavedModel
 from ..runtime.settings import Settings, differences, require_same
 from . import deal, launch, provenance
 
@@ -82,7 +82,7 @@ class Training:
                 )
         return stored
 
-    def run(self) -> Checkpoint:
+    def run(self) -> tuple[Checkpoint, SavedModel]:
         checkpoint = self.trained()
         state = "already trained" if checkpoint else self.why()
         print(f"\n{self.folder.name}, seed {self.recipe.seed}: {state}")
@@ -90,10 +90,11 @@ class Training:
             storage.write(self.folder / "origin.json", storage.as_json(self.origin))
             self.fit()
             checkpoint = models.read_checkpoint(self.folder / models.CHECKPOINT)
-        quality.describe(checkpoint)
+        saved = checkpoint.model()
+        quality.describe(checkpoint, saved.rules)
         if not self.is_given:
-            storage.write(self.folder / models.MODEL, checkpoint.model().pack())
-        return checkpoint
+            storage.write(self.folder / models.MODEL, saved.pack())
+        return checkpoint, saved
 
     def why(self) -> str:
         """Why the nearest earlier model of this name and seed does not serve."""

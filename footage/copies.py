@@ -25,13 +25,14 @@ def content_of(video: Found) -> str:
 
 def counted_once(videos: list[Found], classes: list[str], note: Note) -> list[Found]:
     """Identical videos, unless their maker set them apart: by class, by split, or by name."""
-    sizes = Counter(map(size_of, videos))
+    sizes = {video.name: size_of(video) for video in videos}
+    uses = Counter(sizes.values())
     copies = []
     groups: dict[str, list[Found]] = {}  # those that are kept, by their content
     for video in sorted(
         videos, key=lambda video: (video.label < 0, not video.split, len(str(video.source.path)))
     ):
-        is_suspect = sizes[size_of(video)] > 1 and size_of(video)[1] > 0  # only these are read
+        is_suspect = uses[sizes[video.name]] > 1 and sizes[video.name][1] > 0  # only these are read
         content = content_of(video) if is_suspect else video.name
         group = groups.setdefault(content, [])
         twin = next((other for other in group if repeats(video, other)), None)

@@ -40,17 +40,6 @@ def main_track(container: Any) -> Any:
     return stream
 
 
-def declared_length(container: Any) -> float:
-    """In seconds, or 0. The formats that are not named here only guess it from their clock."""
-    kind, stream = container.format.name.split(",")[0], main_track(container)
-    if kind == "avi" and stream.frames < 2**30:  # a writer that cannot seek leaves it unset
-        return float(stream.frames * stream.time_base)
-    if kind not in ("mov", "matroska", "asf", "flv"):
-        return 0.0
-    start, duration = (container.start_time or 0) / 1e6, (container.duration or 0) / 1e6
-    return duration - start if duration > start else duration  # some count from 0
-
-
 def slices_in(packet: Any) -> int:
     """Of an H.264 key frame in mp4 or mkv, where each unit has 4 bytes of length, and then its type."""
     rest, count = memoryview(packet), 0
@@ -71,6 +60,18 @@ class Decoder:
         self.bytes_read = 0
         self.other_pictures = 0  # packets of further video tracks
         self.broken: list[float] = []  # stamps of packets that fail, or follow unreadable bytes
+
+    def declared_length(self) -> float:
+        """In seconds, or 0. The formats that are not named here only guess it from their clock."""
+        if self.kind == "avi" and self.stream.frames < 2**30:  # else its writer could not set it
+            return float(self.stream.frames * self.stream.time_base)
+        if self.kind not in ("mov", "matroska", "asf", "flv"):
+            return 0.0
+        start, duration = (
+            (self.container.start_time or 0) / 1e6,
+            (self.container.duration or 0) / 1e6,
+        )
+        return duration - start if duration > start else duration  # some count from 0
 
     def all_packets(self) -> Iterator[Any]:
         """Up to the end, to where the file makes no sense, or to a track that begins in mid-file."""
@@ -122,7 +123,7 @@ class Decoder:
             with open(path, "rb") as file:  # FFmpeg forgets the length of one that is cut
                 properties = file.read(4096).partition(bytes.fromhex("8ee400c00c205365"))[2]
             return reached * (int.from_bytes(properties[24:32], "little") / size - 1)
-        return declared_length(self.container) - reached
+        return self.declared_length() - reached
 
 
 def on_the_clock(decoder: Decoder, account: Account) -> Iterator[tuple[Any, float, float]]:
@@ -159,8 +160,8 @@ def on_the_clock(decoder: Decoder, account: Account) -> Iterator[tuple[Any, floa
 
 
 def timed(path: Path, container: Any, account: Account, threads: int) -> Timed:
-    check_length(declared_length(container))
     decoder, start, end = Decoder(container), 0.0, 0.0
+    check_length(decoder.declared_length())
     decoder.stream.thread_count = min(threads, 4)  # damage at the very end costs a frame for each
     for frame, start, end in on_the_clock(decoder, account):
         if frame is None or frame.is_corrupt:

@@ -22,8 +22,8 @@ def line(title: str, videos: list[Validated], rules: Rules, rule: str) -> str:
     )
 
 
-def describe(checkpoint: Checkpoint) -> None:
-    validation, rules = checkpoint.validation or [], checkpoint.model().rules
+def describe(checkpoint: Checkpoint, rules: Rules | None) -> None:
+    validation = checkpoint.validation or []
     if not rules:
         return
     rule = "conformal" if rules.has("conformal") else "fixed"

@@ -60,9 +60,10 @@ class Server:
         while True:
             last = self.federation.checkpoint
             file = self.folder / models.MODEL
-            packed = last.model().pack()
+            saved = last.model()
+            packed = saved.pack()
             storage.write(file, packed)
-            quality.describe(last)
+            quality.describe(last, saved.rules)
             self.service.gate = packed
             self.hub.done = set(
                 last.validated_by if last.recipe.task == "binary" else self.hub.heard

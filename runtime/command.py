@@ -66,7 +66,8 @@ def parser(about: str, role: str | None) -> Parser:
         if title not in groups:
             groups[title] = top.add_argument_group(title)
         added = add_flag(groups[title], setting)
-        added.help = added.help if role in (None, *setting.metadata["roles"]) else argparse.SUPPRESS
+        if role not in (None, *setting.metadata["roles"]):
+            added.help = argparse.SUPPRESS
     return top
 
 

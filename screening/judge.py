@@ -150,7 +150,7 @@ class Gate:
                 if not blank.all() and sight.contrast(clip) < sight.DIM:
                     alarm = max(log_odds, *self.log_odds([sight.brightened(clip)]))
                 shots = shots[-length:]
-                total = total + log_odds
+                total += log_odds
                 score, verdict.score = self.rules.score([log_odds, total / (number + 1)]).tolist()
                 verdict.windows.append((shots[0].start, shots[-1].end, score))
                 yield Window(number, shots, alarm, bool(blank.all()))
