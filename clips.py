@@ -41,7 +41,7 @@ def middle_clip(frames: ndarray, recipe: Recipe) -> ndarray:  # (T, 64, 64, 3)
 
 
 def all_windows(video_length: int, recipe: Recipe) -> list[range]:
-    """They follow each other without overlap, but for the last, which ends with the video."""
+    """One begins every `hop` frames, and the last one ends with the video."""
     last = last_start(video_length, recipe)
     starts = [*range(0, last, recipe.hop), last]
     return [range(start, min(start + recipe.window, video_length)) for start in starts]

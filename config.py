@@ -104,6 +104,8 @@ class Recipe:
     @property
     def hop(self) -> int:
         """The frames from one scored window to the next."""
+        if self.motion:  # an addition: windows share a frame, so no change falls between two
+            return self.window - 1
         return self.frames * self.stride
 
     @property

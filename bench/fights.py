@@ -303,13 +303,19 @@ def screening(*gates):
         noisy = np.array(clip) * light + rng.normal(0, noise, (len(clip), 120, 160, 1))
         return np.clip(noisy.round(), 0, 255).astype(np.uint8)
 
+    def padded(clip, rate):
+        """As a recorder fills 25 fps with a slow camera's frames."""
+        return [clip[n * rate // 25] for n in range(len(clip) * 25 // rate)]
+
     cameras = {  # each one's frames, and their rate
         "as they are": lambda clip: (clip, 10),
         **{f"brightness {k}": lambda clip, k=k: (dimmed(clip, k), 10) for k in (0.3, 0.15, 0.08)},
         "0.15, with noise of 2 grey levels": lambda clip: (dimmed(clip, 0.15, 2), 10),
         "red light": lambda clip: (dimmed(clip, [1, 0, 0]), 10),
         "2 fps": lambda clip: (clip[::5], 2),
+        "2 fps, padded to 25": lambda clip: (padded(clip[::5], 2), 25),
         "1 fps": lambda clip: (clip[::10], 1),
+        "1 fps, padded to 25": lambda clip: (padded(clip[::10], 1), 25),
     }
 
     def camera_row(name):

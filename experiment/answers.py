@@ -16,7 +16,7 @@ from .. import vlm
 from ..config import Refusal
 from ..footage.listing import Source
 from ..footage.names import Found
-from ..footage.reader import Reading
+from ..footage.reader import Reading, every_sample
 from ..partition import Video
 from ..runtime import machine, storage
 from ..runtime.settings import Settings
@@ -82,10 +82,11 @@ class Answers:
 
 def read_stills(source: Source, fps: float, chosen: Sequence[int], side: int) -> Stills:
     """Some frames of a video in the cache, from the source's own pixels."""
-    shots = Reading(source, fps).shots()
-    frames = ((shot.picture, shot.start + n / fps) for shot in shots for n in range(shot.times))
-    found = [frame for n, frame in enumerate(islice(frames, chosen[-1] + 1)) if n in chosen]
+    reading = Reading(source, fps)
+    shots = islice(every_sample(reading.shots(), fps), chosen[-1] + 1)
+    found = [shot for n, shot in enumerate(shots) if n in chosen]
     if len(found) < len(chosen):
-        raise Refusal(f"{source.path} has become shorter since it was scored: run this again")
-    jpegs = [vlm.as_jpeg(picture, side) for picture, _ in found]
-    return Stills(jpegs, [seconds - found[0][1] for _, seconds in found])
+        cause = reading.account.error or "it has become shorter since it was scored"
+        raise Refusal(f"cannot read {source.path} ({cause}): run this again")
+    jpegs = [vlm.as_jpeg(shot.picture, side) for shot in found]
+    return Stills(jpegs, [shot.start - found[0].start for shot in found])

@@ -11,6 +11,7 @@ Timed = Iterator[tuple[Any, float]]  # each frame and its start, and at last Non
 
 @dataclass
 class Account:
+    period: float  # the time between two of the gate's samples
     seconds: float = 0.0  # up to the end of the latest frame or gap
     gaps: Spans = field(default_factory=list)  # these take time, and give no frames
     skipped: float = 0.0  # their sum
@@ -19,9 +20,15 @@ class Account:
     may_pass: bool = False  # its cause lies outside the file, such as a share that is down
     remark: str = ""  # on footage in the file that is not read
 
+    def held_until(self, end: float) -> float:
+        """The frames after a gap last one period at least. Else they could fall between two samples."""
+        return max(end, self.gaps[-1][1] + self.period) if self.gaps else end
+
     def add_gap(self, start: float, end: float, is_damage: bool) -> None:
+        start = min(self.held_until(start), end)
         self.gaps.append((start, end))
-        self.lost += [(start, end)] if is_damage else []
+        if is_damage:
+            self.lost.append((start, end))
         self.skipped += end - start
         self.seconds = end
 

@@ -48,8 +48,10 @@ def decode(source: Source, fps: float, file: Path) -> Label:
         for shot in reading.shots():
             out.write(shot.small.tobytes() * shot.times)
             digest.update(shot.small.tobytes() * shot.times)
+        if account.may_pass:
+            raise Refusal(f"cannot read {source.path} ({account.error}): fix that, and run again")
         if account.shortfall():
-            raise Refusal(f"cannot read {source.path}: {account.shortfall()}")
+            raise ValueError(f"cannot read {source.path}: {account.shortfall()}")
         lost = f"{total(account.unseen):.1f} s of it are lost or damaged" if account.unseen else ""
         label = Label(
             frames=out.tell() // (SIDE * SIDE * 3),
@@ -103,7 +105,10 @@ def seconds_at(frame: int, fps: float, gaps: Spans) -> float:
 
 
 def build(videos: list[Found], fps: float, folder: Path, note: Note = say) -> list[Video]:
-    """Decode, on all cores, what the cache does not hold whole. What cannot be read is left out."""
+    """Decode, on all cores, what the cache does not hold whole.
+
+    A damaged video is left out. A fault of the disk or the share stops the run.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     files = [folder / file_name(video.source, fps) for video in videos]
     prune(folder, set(files))
@@ -118,8 +123,8 @@ def build(videos: list[Found], fps: float, folder: Path, note: Note = say) -> li
         for n in tqdm(jobs, "decoding", unit="video", delay=2, disable=None):
             try:
                 labels[n] = jobs[n].result()
-            except Refusal as refusal:
-                note(f"left out: {refusal}")
+            except ValueError as damage:
+                note(f"left out: {damage}")
     result = []
     for video, file, label in zip(videos, files, labels, strict=True):
         if label and label.remark:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from ..runtime.terminal import Note
 from .names import Found
 
+BOTH_SIDES = "on both sides of the split, which flatters every figure"
+
 
 def size_of(video: Found) -> tuple[int, int]:
     last = video.source.path.parent / (video.source.images or [video.source.path.name])[-1]
@@ -45,7 +47,7 @@ def counted_once(videos: list[Found], classes: list[str], note: Note) -> list[Fo
         if group[0].label != video.label:
             note(f"{pair}, with two labels: {classes[group[0].label]} and {classes[video.label]}")
         if group[0].split != video.split:
-            note(f"{pair}, on both sides of the split, which flatters every figure")
+            note(f"{pair}, {BOTH_SIDES}")
     if copies:
         note(f"identical videos count once: {len(copies)} are copies, such as {min(copies)}")
     return [video for group in groups.values() for video in group]
@@ -55,6 +57,25 @@ def repeats(video: Found, other: Found) -> bool:
     return video.split in (other.split, None) and (
         video.label < 0 or (video.label, video.place) == (other.label, other.place)
     )
+
+
+def note_divided_videos(videos: list[Found], note: Note) -> None:
+    """A split that was made frame by frame puts some frames of each video on either side."""
+    training = {
+        (video.label, video.stem): video.source for video in videos if video.split == "train"
+    }
+    divided = []
+    for video in videos:
+        twin = training.get((video.label, video.stem))
+        is_pair = video.split == "test" and video.source.images and twin and twin.images
+        # Two videos that only share a name both have a first frame.
+        if twin and is_pair and set(twin.images).isdisjoint(video.source.images):
+            divided.append(f"{twin.path} and {video.source.path}")
+    if divided:
+        note(
+            f"{divided[0]} are frames of the same video, {BOTH_SIDES}."
+            f" {len(divided)} test videos are divided in this way: split the data by video"
+        )
 
 
 def kept_together(videos: list[Found]) -> list[Found]:

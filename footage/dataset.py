@@ -50,9 +50,7 @@ def find_videos(root: Path, folders: dict[str, list[str]], note: Note = say) -> 
     """In name order. What a user should know of them goes to `note`."""
 
     def refuse(error: OSError) -> None:
-        raise Refusal(
-            f"there is no folder {error.filename} to read ({error.strerror}): mend --data"
-        )
+        raise Refusal(f"cannot read the folder {error.filename} ({error.strerror}): fix --data")
 
     listings = list(listing.walk(root, refuse))
     videos = [
@@ -65,7 +63,8 @@ def find_videos(root: Path, folders: dict[str, list[str]], note: Note = say) -> 
     passed_over = [path for found in listings for path in found.passed_over]
     if passed_over:
         note(listing.passed_over_line(passed_over))
-    files = [path for found in listings for path in found.others]
+    files = [path for found in listings for path in found.paperwork]
+    files += splits.possible_lists(passed_over)
     lists = splits.lists_among(files, videos, note)
     tables = [file for file in files if file.suffix.lower() in (".csv", ".tsv", ".xlsx")]
     for file in sorted(set(tables) - set(lists))[:5]:
@@ -77,6 +76,7 @@ def find_videos(root: Path, folders: dict[str, list[str]], note: Note = say) -> 
     if strays:
         raise Refusal(f"{strays[0]} maps to no class: move it, or name it in a --classes file")
     videos = splits.settled(videos, lists, root, note)
+    copies.note_divided_videos(videos, note)
     return copies.kept_together(sorted(videos, key=lambda video: video.name))
 
 

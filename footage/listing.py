@@ -1,8 +1,10 @@
 """A folder's files to its recordings. A source is one video file, or the numbered images of one video."""
 
 import calendar
+import errno
 import os
 import re
+import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,15 +13,18 @@ from pathlib import Path
 from statistics import median_low
 
 # fmt: off
-VIDEOS = {"mp4", "m4v", "mkv", "webm", "avi", "mov", "ts", "mts", "m2ts", "mpg", "mpeg", "wmv", "asf", "flv",
-          "3gp", "dav", "h264", "264", "h265", "265", "hevc", "mjpeg", "mjpg", "gif"}
+VIDEOS = {"mp4", "m4v", "mkv", "webm", "avi", "mov", "ts", "mts", "m2ts", "mpg", "mpeg", "m2v", "wmv", "asf",
+          "flv", "3gp", "dav", "h264", "264", "h265", "265", "hevc", "mjpeg", "mjpg", "gif"}
 IMAGES = {"png", "jpg", "jpeg", "bmp", "webp", "tif", "tiff"}
 PAPERWORK = {"txt", "md", "csv", "tsv", "xlsx", "json", "jsonl", "toml", "xml", "log", "db", "ini", "idx",
              "srt", "m3u8", "thumb"}
 # fmt: on
-# Folders of indexes and thumbnails, and recycle bins, as systems and NAS boxes name them.
-LITTER = r"\..*|__MACOSX|@eaDir|@tmp|@Transcode|System Volume Information|lost\+found|thumb(nail)?s"
-BINS = r"[#@$]recycle(\.bin)?|recycle[rd]|Network Trash Folder|#snapshot|@recently-snapshot"
+# Hidden folders, indexes, thumbnails and recycle bins, as systems and NAS boxes name them.
+SYSTEM_FOLDER = re.compile(
+    r"\..*|__MACOSX|@eaDir|@tmp|@Transcode|System Volume Information|lost\+found|thumb(nail)?s"
+    r"|[#@$]recycle(\.bin)?|recycle[rd]|Network Trash Folder|#snapshot|@recently-snapshot",
+    re.IGNORECASE,
+)
 NUMBERED = re.compile(r"(.*\D|)(\d+)(\D*)", re.DOTALL)  # its start, its last number, its ending
 TIMED = re.compile(
     r"""^(?P<start>.*?)(?<!\d)
@@ -57,27 +62,43 @@ class Source:
 
 @dataclass
 class Listing:
-    """One folder, without those below it."""
+    """One folder, without those below it. Each of its files is in exactly one of the three lists."""
 
     folder: Path
-    others: list[Path] = field(default_factory=list)  # files that are no footage
     sources: list[Source] = field(default_factory=list)
-    passed_over: list[Path] = field(default_factory=list)  # might be footage, but is not taken
+    paperwork: list[Path] = field(default_factory=list)  # text and indexes, which hold no footage
+    passed_over: list[Path] = field(default_factory=list)  # all the rest, which the user is told of
 
 
-def walk(root: Path, fail: Callable[[OSError], None], skip: str = "") -> Iterator[Listing]:
-    seen = {os.path.realpath(skip)} if skip else set()
+def require_file(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise OSError(errno.ENOLINK, f"it is a link to the missing {path.readlink()}", str(path))
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+        raise ValueError("it is not a regular file")
+
+
+def walk(
+    root: Path, fail: Callable[[OSError], None], skip: Callable[[Path], bool] = lambda folder: False
+) -> Iterator[Listing]:
+    """`fail` is told of each folder that cannot be listed."""
+    seen = set()
     for folder, folders, files in os.walk(root, onerror=fail, followlinks=True):
         if os.path.realpath(folder) in seen:  # such as a link back to a folder already read
             folders.clear()
             continue
         seen.add(os.path.realpath(folder))
         listing = list_folder(Path(folder), files)
-        listing.passed_over += [
-            Path(folder, name) for name in folders if re.fullmatch(BINS, name, re.I)
-        ]
+        for path in listing.passed_over:
+            try:  # a link to a folder that is not mounted looks like a file
+                require_file(path)
+            except (FileNotFoundError, ValueError):
+                pass
+            except OSError as error:
+                fail(error)
+        system_folders = sorted(filter(SYSTEM_FOLDER.fullmatch, folders))
+        listing.passed_over += [Path(folder, name) for name in system_folders]
         folders[:] = sorted(
-            name for name in folders if not re.fullmatch(f"{LITTER}|{BINS}", name, re.I)
+            name for name in {*folders} - {*system_folders} if not skip(Path(folder, name))
         )
         yield listing
 
@@ -85,30 +106,33 @@ def walk(root: Path, fail: Callable[[OSError], None], skip: str = "") -> Iterato
 def list_folder(folder: Path, files: list[str]) -> Listing:
     listing = Listing(folder)
     runs: dict[tuple[str, str], Run] = defaultdict(list)  # by the start and ending of their names
-    parts = [name.rpartition(".") for name in sorted(files) if name[0] != "."]
-    films = {stem for stem, _, suffix in parts if suffix.lower() in VIDEOS and suffix != "gif"}
+    parts = [name.rpartition(".") for name in sorted(files)]
+    films = {stem for stem, _, suffix in parts if suffix.lower() in VIDEOS - {"gif"}}
     for stem, dot, suffix in parts:
         name, suffix = stem + dot + suffix, suffix.lower()
         numbered = suffix in IMAGES and NUMBERED.fullmatch(stem)
-        if stem in films and suffix in (*IMAGES, "gif"):  # a video's thumbnail or preview
-            continue
-        if numbered:
+        is_thumbnail = stem in films and suffix in (*IMAGES, "gif")
+        if name.startswith(".") or is_thumbnail:
+            listing.passed_over.append(folder / name)
+        elif numbered:
             runs[numbered[1].rstrip("_-. "), numbered[3]].append((int(numbered[2]), name))
-        elif suffix in VIDEOS:
+        elif dot and suffix in VIDEOS:
             listing.sources.append(Source(folder / name))
+        elif dot and suffix in PAPERWORK:
+            listing.paperwork.append(folder / name)
         else:
-            listing.others.append(folder / name)
-    for (start, ending), frames in sorted(by_time(runs).items()):
+            listing.passed_over.append(folder / name)
+    has_videos = any(source.path.stem in films for source in listing.sources)
+    taken = set(files)  # a source is known by its path, so no two may share one
+    for (start, ending), frames in sorted(by_time(runs)):
         places, names = zip(*frames, strict=True)
-        name = start or folder.name
-        name += ending * any(source.path.name == name for source in listing.sources[-3:])
-        if follow_closely(places, bool(films)) and not re.search("thumb|analys", ending):
+        if follow_closely(places, has_videos) and not re.search("thumb|analys", ending):
+            start = start or folder.name
+            name = next((name for name in (start, start + ending) if name not in taken), names[0])
+            taken.add(name)
             listing.sources.append(Source(folder / name, names))
         else:
             listing.passed_over += [folder / name for name in names]
-    listing.passed_over += [
-        path for path in listing.others if path.suffix[1:].lower() not in PAPERWORK
-    ]
     return listing
 
 
@@ -120,7 +144,7 @@ def seconds_in(name: str) -> float:
     return calendar.timegm(tuple(fields)) + float(f"{match['unix'] or 0}.{match['fraction'] or 0}")
 
 
-def by_time(runs: dict[tuple[str, str], Run]) -> dict[tuple[str, str], Run]:
+def by_time(runs: dict[tuple[str, str], Run]) -> list[tuple[tuple[str, str], Run]]:
     """Each run in order. Images that are named by their time make one, whatever numbers differ."""
     pools = defaultdict(list)
     for key, frames in runs.items():
@@ -130,6 +154,7 @@ def by_time(runs: dict[tuple[str, str], Run]) -> dict[tuple[str, str], Run]:
                 key
             )
         frames.sort()
+    timed_runs = []
     for (start, ending, only_times), keys in pools.items():
         order = sorted((seconds_in(name), n, name) for key in keys for n, name in runs[key])
         run = [(seconds, name) for seconds, _, name in order]
@@ -141,8 +166,8 @@ def by_time(runs: dict[tuple[str, str], Run]) -> dict[tuple[str, str], Run]:
             evening = [
                 n for n in range(1, len(run)) if run[n - 1][0] + DAY / 2 < run[n][0] < DAY
             ] or [0]
-            runs[start, ending] = run[evening[0] :] + run[: evening[0]]
-    return runs
+            timed_runs.append(((start, ending), run[evening[0] :] + run[: evening[0]]))
+    return [*runs.items(), *timed_runs]
 
 
 def follow_closely(places: Sequence[float], beside_videos: bool) -> bool:
@@ -164,4 +189,6 @@ def pauses(names: Sequence[str]) -> dict[int, float]:
 
 
 def passed_over_line(paths: list[Path]) -> str:
-    return f"passed over {len(paths)} snapshots, recycle bins or files of unknown type, such as {paths[0]}"
+    examples = {path.suffix.lower(): str(path) for path in reversed(paths)}  # one of each type
+    shown = ", ".join(sorted(examples.values())[:5])
+    return f"passed over {len(paths)} snapshots, system files or files of unknown type, such as {shown}"

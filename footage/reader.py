@@ -1,10 +1,11 @@
 """A source to pictures at the gate's rate, each with the 64x64 frame that the CNN is given."""
 
+import io
 import math
-import os
 import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image, ImageOps
 
 from ..config import MAX_VLM_SIZE
 from .account import Account, Timed, check_length, check_size
-from .listing import Source, pauses
+from .listing import Source, pauses, require_file
 
 SIDE = 64  # the paper's frames are 64x64, and all footage is brought to that for the CNN
 
@@ -25,6 +26,13 @@ class Shot(NamedTuple):
     start: float
     end: float
     times: int  # more than 1 if the camera is slower than that
+
+
+def every_sample(shots: Iterator[Shot], fps: float) -> Iterator[Shot]:
+    """One shot for each sampling time, so a slow camera's pictures are repeated, as in training."""
+    for shot in shots:
+        for n in range(shot.times):
+            yield shot._replace(start=shot.start + n / fps, end=shot.start + (n + 1) / fps, times=1)
 
 
 class Reading:
@@ -40,8 +48,8 @@ class Reading:
     ) -> None:
         self.source, self.fps, self.threads = source, fps, threads
         self.own_fps = own_fps  # of footage that does not state its rate
-        self.stats = stats or source.stats()
-        self.account = Account()
+        self.stats = source.stats() if stats is None else stats
+        self.account = Account(1 / fps)
 
     def shots(self) -> Iterator[Shot]:
         try:
@@ -50,8 +58,12 @@ class Reading:
             else:
                 from . import video  # here, since folders of frames need no PyAV
 
-                with video.open_container(self.source.path, self.own_fps) as container:
-                    timed = video.timed(self.source.path, container, self.account, self.threads)
+                require_file(self.source.path)
+                with (
+                    video.VideoFile(str(self.source.path)) as file,
+                    video.open_container(file, self.own_fps) as container,
+                ):
+                    timed = video.timed(file, container, self.account, self.threads)
                     yield from self.sample(timed, video.converter(container))
             if self.source.stats() not in (self.stats, []):
                 raise ValueError("it changed while it was read")
@@ -59,7 +71,7 @@ class Reading:
             self.account.error = "a video file needs the video extra: pip install '.[video]'"
         except Exception as error:  # decoders raise many kinds, and no file may end the run
             self.account.error = str(getattr(error, "strerror", None) or error) or repr(error)
-            self.account.may_pass = isinstance(error, OSError)
+            self.account.may_pass = isinstance(error, OSError | MemoryError)
 
     def sample(self, timed: Timed, convert: Callable) -> Iterator[Shot]:
         """A frame lasts until the next one. The gaps in between give no frames."""
@@ -84,21 +96,24 @@ class Reading:
         if len({re.sub(r"(?<![\d.])0+(?=\d)|\.\w+$", "", name) for name in names}) < len(names):
             raise ValueError("two of its frames have the same number")
         missing = pauses(names)
+        end = 0.0
         for number, file in enumerate(self.source.files()):
-            start = number * period + self.account.skipped + missing.get(number, 0)
+            start = end + missing.get(number, 0)
             if number in missing:
-                self.account.add_gap(start - missing[number], start, is_damage=False)
+                self.account.add_gap(end, start, is_damage=False)
+            end = start + period
+            # The file is read before it is decoded, so that a disk's error is never taken for damage.
+            require_file(Path(file))
+            content = Path(file).read_bytes()
             try:
-                yield read_image(file), start
+                yield decode_image(content), start
             except (OSError, SyntaxError, Image.DecompressionBombError):
-                self.account.lost.append((start, start + period))
-        yield None, start + period
+                self.account.lost.append((start, end))
+        yield None, self.account.held_until(end)
 
 
-def read_image(file: str) -> Image.Image:
-    if not os.path.isfile(file):  # opening a pipe would wait for ever
-        raise FileNotFoundError(file)
-    with Image.open(file) as opened:
+def decode_image(content: bytes) -> Image.Image:
+    with Image.open(io.BytesIO(content)) as opened:
         check_size(*opened.size)
         if opened.mode == "I;16":  # Pillow would clip 16-bit grey to white
             return Image.fromarray((np.asarray(opened) >> 8).astype(np.uint8)).convert("RGB")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..config import Refusal
 from ..runtime.terminal import Note
+from .listing import IMAGES, VIDEOS
 from .names import Found, Index
 
 WORD = r"(train|test|eval|val|dev|split)(?:ing|id|idation|s)?[ _-]?(?:set|data|videos|frames|list)?"
@@ -40,6 +41,12 @@ def pair_in(paths: list[Path]) -> list[Path]:
     sides = {path: side_in(path.name) for path in paths}
     is_pair = "train" in sides.values() and {"test", "val"} & set(sides.values())
     return [path for path in sides if sides[path]] if is_pair else []
+
+
+def possible_lists(passed_over: list[Path]) -> list[Path]:
+    """A split may be in a file of a type that we do not know, such as splits.pkl."""
+    visible = [path for path in passed_over if not path.name.startswith(".")]
+    return [path for path in visible if path.suffix[1:].lower() not in {*IMAGES, *VIDEOS}]
 
 
 def lists_among(files: list[Path], videos: list[Found], note: Note) -> list[Path]:

@@ -1,15 +1,18 @@
 """A video file to its frames, each with its time. What decodes is trusted; headers and clocks are not."""
 
+import io
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import av
-from PIL import Image
+import numpy as np
+from av.sidedata.sidedata import SideDataContainer
+from PIL import Image, ImageOps
 
 from ..config import MAX_VLM_SIZE
 from .account import Account, Timed, check_length, check_size
@@ -17,19 +20,57 @@ from .account import Account, Timed, check_length, check_size
 AHEAD = 4  # frames that are looked at before a jump of the clock is believed
 SLOWEST = 30.0  # seconds a frame, of a time-lapse
 LONGEST_PAUSE = 12 * 3600  # a transport stream's clock that is set back jumps by up to 26 hours
-# Containers and bare streams only: a playlist could point at other files or hosts.
-FORMATS = "mov,matroska,avi,mpegts,mpeg,asf,flv,dhav,gif,h264,hevc,m4v,mjpeg,jpeg_pipe"
+FORMATS = (
+    "mov matroska avi mpegts mpeg asf flv dhav hxvs gif h264 hevc m4v mpegvideo mjpeg jpeg_pipe"
+)
 PLAIN_COLOURS = (1, 2, 4, 5, 6, 7, 9)  # the colour spaces that FFmpeg can convert
 
 
-def open_container(path: Path, own_fps: float | None = None) -> Any:
-    """`own_fps` is the rate of a bare stream that does not state one."""
-    if path.exists() and not path.is_file():  # opening a pipe would wait for ever
-        raise ValueError("it is not a regular file")
+class VideoFile(io.FileIO):
+    """Remembers a failed read. FFmpeg would take it for the end of the file, or for damage."""
+
+    error: OSError | None = None
+
+    def read(self, size: int | None = -1) -> bytes:
+        try:
+            return super().read(size)
+        except OSError as error:
+            self.error = error
+            return b""
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return super().seek(offset, whence)
+        except OSError:  # a damaged index may point anywhere
+            return -1
+
+
+@contextmanager
+def open_container(file: VideoFile, own_fps: float | None = None) -> Iterator[Any]:
+    """`own_fps` is the rate of a bare stream that does not state one.
+
+    A fault of the machine raises OSError, and a fault of the file raises ValueError.
+    """
+    path = Path(str(file.name))
     if path.stem.startswith("init") and any(path.parent.glob("*.m4s")):
         raise ValueError(f"it is the head of .m4s pieces; `cat {path.name} *.m4s` joins them")
-    options = {"format_whitelist": FORMATS, "framerate": str(own_fps or 25)}
-    return av.open(f"file:{path}", metadata_errors="ignore", container_options=options)
+    # With no protocol allowed, a playlist cannot make FFmpeg open other files or hosts.
+    options = {"protocol_whitelist": "none", "framerate": str(own_fps or 25)}
+    # A camera's HTTP stream of JPEGs is read as bare JPEGs, since FFmpeg would else ignore the rate.
+    kind = "mjpeg" if b"image/jpeg" in file.read(128).lower() else None
+    file.seek(0)
+    try:
+        with av.open(
+            file, "r", kind, container_options=options, metadata_errors="ignore"
+        ) as container:
+            if container.format.name.split(",")[0] not in FORMATS.split():
+                raise ValueError(f"its format, {container.format.long_name}, is not supported")
+            yield container
+    except av.FFmpegError as error:
+        raise ValueError(f"it is damaged, or is no video ({error.strerror})") from None
+    finally:
+        if file.error:
+            raise file.error
 
 
 def main_track(container: Any) -> Any:
@@ -58,6 +99,8 @@ class Decoder:
         self.padding = 8192 if self.kind == "asf" else 4096  # bytes that may follow a packet
         self.reached = 0.0  # the latest stamp of any track, since sound may outlast the picture
         self.bytes_read = 0
+        self.packets = 0
+        self.position = 0  # in the file, of the end of the latest packet
         self.other_pictures = 0  # packets of further video tracks
         self.broken: list[float] = []  # stamps of packets that fail, or follow unreadable bytes
 
@@ -82,7 +125,7 @@ class Decoder:
                 return
 
     def own_packets(self) -> Iterator[tuple[float, Any]]:
-        position = 0.0  # where the next packet should begin, at the latest
+        expected = 0.0  # where the next packet should begin, at the latest
         for packet in self.all_packets():
             # The cut in an mp4. A decoder's threads would drop the frames before it too.
             if packet.is_corrupt and self.kind == "mov":
@@ -90,9 +133,12 @@ class Decoder:
             stamp = float(max(packet.dts or 0, packet.pts or 0) * packet.time_base)
             self.reached = max(self.reached, stamp + (packet.duration or 0) * packet.time_base)
             self.bytes_read += packet.size
+            self.packets += 1
+            self.position = max(self.position, (packet.pos or self.position) + packet.size)
             if packet.pos and self.kind != "avi":  # which fills a pause with empty frames
-                self.broken += [stamp] if 0 < position < packet.pos else []
-                position = max(position, packet.pos + 1.1 * packet.size + self.padding)
+                if 0 < expected < packet.pos:
+                    self.broken.append(stamp)
+                expected = max(expected, packet.pos + 1.1 * packet.size + self.padding)
             if packet.stream is self.stream:
                 yield stamp, packet
             else:
@@ -112,7 +158,16 @@ class Decoder:
                 self.broken.append(sent)
                 yield None, None
 
-    def missing_end(self, path: Path) -> float:
+    def unread_share(self, file: VideoFile) -> float:
+        """The footage that lies after the last packet, as a multiple of what was read."""
+        file.seek(self.position)
+        blocks = iter(lambda: file.read(2**20), b"")
+        # Recorders reserve room with zeros, and transport streams are stuffed with ones.
+        unread = sum(len(block.translate(None, b"\x00\xff")) for block in blocks)
+        index = self.padding + 16 * self.packets  # which many formats put at the end
+        return max(unread - index, 0) / max(self.position, 1)
+
+    def missing_end(self, file: VideoFile) -> float:
         """The seconds that the file declares beyond those that it holds."""
         reached, size = self.reached - (self.container.start_time or 0) / 1e6, self.container.size
         # An AVI's count of frames may lie. FFmpeg lowers `duration` if it is really cut.
@@ -120,8 +175,8 @@ class Decoder:
         if self.kind == "avi" and self.stream.duration == self.stream.frames and not is_hollow:
             return 0.0
         if self.kind == "asf" and not self.container.duration:
-            with open(path, "rb") as file:  # FFmpeg forgets the length of one that is cut
-                properties = file.read(4096).partition(bytes.fromhex("8ee400c00c205365"))[2]
+            file.seek(0)  # FFmpeg forgets the length of one that is cut
+            properties = file.read(4096).partition(bytes.fromhex("8ee400c00c205365"))[2]
             return reached * (int.from_bytes(properties[24:32], "little") / size - 1)
         return self.declared_length() - reached
 
@@ -159,7 +214,7 @@ def on_the_clock(decoder: Decoder, account: Account) -> Iterator[tuple[Any, floa
         yield frame, now, now + min(median(steps), SLOWEST)
 
 
-def timed(path: Path, container: Any, account: Account, threads: int) -> Timed:
+def timed(file: VideoFile, container: Any, account: Account, threads: int) -> Timed:
     decoder, start, end = Decoder(container), 0.0, 0.0
     check_length(decoder.declared_length())
     decoder.stream.thread_count = min(threads, 4)  # damage at the very end costs a frame for each
@@ -168,10 +223,11 @@ def timed(path: Path, container: Any, account: Account, threads: int) -> Timed:
             account.lost.append((start, end))
         if frame is not None:
             yield frame, start
-    yield None, end
+    yield None, account.held_until(end)
     if decoder.other_pictures > len(container.streams.video):  # more than a cover or a still
         account.remark = "it has a second video track, which is not read: give each its own file"
-    missing = decoder.missing_end(path)
+    filmed = end - account.skipped
+    missing = max(decoder.missing_end(file), filmed * decoder.unread_share(file))
     if missing > max(0.25, 3 * (end - start)):
         account.add_gap(end, end + missing, is_damage=True)
 
@@ -188,10 +244,25 @@ def converter(container: Any) -> Callable[[Any], Image.Image]:
             frame.colorspace = 2  # unspecified: near enough
         scale = min(1, MAX_VLM_SIZE / max(frame.width, frame.height))
         size = max(1, round(frame.width * scale)), max(1, round(frame.height * scale))
-        scaled = scaler.reformat(frame, *size, interpolation="AREA", threads=1)
+        pixel_format = (
+            "rgb24" if frame.format.has_palette else None
+        )  # FFmpeg cannot write a palette
+        scaled = scaler.reformat(frame, *size, pixel_format, interpolation="AREA", threads=1)
         plane = colourer.reformat(scaled, format="rgb24", threads=1).planes[0]
         image = Image.frombytes("RGB", size, memoryview(plane), "raw", "RGB", plane.line_size)
         image.info["pixel_shape"] = pixel_shape ** (-1 if frame.rotation % 180 else 1)
-        return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+        return upright(image, frame)
 
     return convert
+
+
+def upright(image: Image.Image, frame: Any) -> Image.Image:
+    """Turned and mirrored as the frame's display matrix says."""
+    # frame.side_data would make a reference cycle, which holds the frame in memory.
+    side_data = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    if side_data is None:
+        return image
+    matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3)
+    if np.linalg.det(matrix[:2, :2]) < 0:
+        image = ImageOps.flip(image)
+    return image.rotate(frame.rotation, expand=True)

@@ -1,41 +1,28 @@
-"""An event on disk: events/<name>/ holds its JPEGs, and events/<name>.json their times and the answer.
+"""An event on disk: events/<name>/ holds its JPEGs, and events/<name>.json the VLM's answer.
 
-The name follows from the footage, so an event is known again wherever its file has moved, and however
-it has grown. The folder is what the outbox sends, and afterwards the record of what left.
+The name is a hash of the JPEGs. So the same pictures are sent once, wherever their file has moved,
+and other pictures are another event. The folder is what the outbox sends, and then the record of it.
 """
 
 import hashlib
 import json
+import re
 import time
+from collections.abc import Collection
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ..footage.reader import Shot
 from ..runtime import storage
-from ..vlm import Stills, as_jpeg
-from .judge import Event
+from ..vlm import Stills
 
 Segment = dict[str, Any]  # an event as the log holds it: see docs/files.md
+NAME = "[0-9a-f]" * 32  # as a glob, and as a regular expression
 
 
-def names_of(shots: list[Shot]) -> dict[str, float]:
-    """A hash of each change of the picture, and its time. A backdrop recurs, but a change does not."""
-    pairs = [(a, b) for a, b in pairwise(shots) if (a.small != b.small).any()]
-    return {
-        hashlib.sha256(a.small.tobytes() + b.small.tobytes()).hexdigest()[:32]: b.start
-        for a, b in pairs or [(shots[0], shots[0])]
-    }
-
-
-def jpegs_within(budget: int, shots: list[Shot], side: int) -> dict[float, bytes]:
-    """By their times. To fit into this many bytes, they get coarser, and then fewer."""
-    for quality, step in [(90, 1), (50, 1), (50, 2), (50, 4), (50, len(shots))]:
-        jpegs = {shot.start: as_jpeg(shot.picture, side, quality) for shot in shots[::step]}
-        if sum(map(len, jpegs.values())) <= budget:
-            break
-    return jpegs
+def is_event_folder(folder: Path) -> bool:
+    """Of this screener or of another. Its pictures are no footage."""
+    return bool(re.fullmatch(NAME, folder.name)) and folder.with_suffix(".json").exists()
 
 
 class Events:
@@ -43,60 +30,48 @@ class Events:
         self.out, self.folder = out, out / "events"
 
     def note(self, name: str) -> dict[str, Any]:
-        """`seconds` count from the change that it is named after. Empty if there is no such event."""
+        """The VLM's answer, or nothing if there is none yet."""
         with suppress(FileNotFoundError, ValueError):
             return json.loads((self.folder / f"{name}.json").read_bytes())
         return {}
 
-    def update(self, name: str, facts: dict[str, Any]) -> None:
-        storage.write(self.folder / f"{name}.json", json.dumps(self.note(name) | facts))
+    def update(self, name: str, answer: dict[str, Any]) -> None:
+        storage.write(self.folder / f"{name}.json", json.dumps(answer))
 
-    def pictures(self, name: str) -> list[str]:
-        count = len(self.note(name).get("seconds", []))
-        return [f"events/{name}/{number:02}.jpg" for number in range(count)]
+    def write(self, jpegs: list[bytes]) -> list[str]:
+        """Store an event, unless it has been answered. Returns its pictures' paths from --out."""
+        name = storage.fingerprint([hashlib.sha256(jpeg).hexdigest() for jpeg in jpegs])
+        pictures = [f"events/{name}/{number:02}.jpg" for number in range(len(jpegs))]
+        if "predicted" not in self.note(name):
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            (self.folder / f"{name}.json").touch(mode=0o600)  # marks the folder as a screener's
+            (self.folder / name).mkdir(mode=0o700, exist_ok=True)
+            for picture, jpeg in zip(pictures, jpegs, strict=True):
+                storage.write(self.out / picture, jpeg)
+        return pictures
 
-    def is_known(self, name: str) -> bool:
-        there = [(self.out / picture).exists() for picture in self.pictures(name)]
-        return bool(there) and (all(there) or "predicted" in self.note(name))
-
-    def write(self, name: str, jpegs: list[bytes], seconds: list[float]) -> None:
-        for folder in (self.folder, self.folder / name):
-            folder.mkdir(mode=0o700, exist_ok=True)
-        self.update(name, {"seconds": seconds})  # first, since it lists what may be deleted
-        for picture, jpeg in zip(self.pictures(name), jpegs, strict=True):
-            storage.write(self.out / picture, jpeg)
-
-    def hold(
-        self, event: Event, chosen: list[Shot], near: list[Shot], budget: int, side: int
-    ) -> None:
-        """Give an event its pictures. If some of the shots near it made one before, it is that one."""
-        own = names_of([shot for shot in near if chosen[0].start <= shot.start])
-        names = names_of(near) | own
-        name = next(filter(self.is_known, reversed(names)), list(own)[len(own) // 2])
-        if not self.is_known(name):
-            jpegs = jpegs_within(budget, chosen, side)
-            self.write(name, list(jpegs.values()), [start - names[name] for start in jpegs])
-        event.frames = [round(names[name] + seconds, 3) for seconds in self.note(name)["seconds"]]
-        event.pictures = self.pictures(name)
+    def has_pictures(self, segment: Segment) -> bool:
+        files = [self.out / picture for picture in segment.get("pictures", [])]
+        return bool(files) and all(file.exists() for file in files)
 
     def stills(self, segment: Segment) -> Stills:
         """To be sent now, so their --keep-days begin."""
         files = [self.out / picture for picture in segment["pictures"]]
         jpegs = [file.read_bytes() for file in files]
-        files[0].touch()
+        for file in files:
+            file.touch()
         return Stills(jpegs, [seconds - segment["frames"][0] for seconds in segment["frames"]])
 
-    def sweep(self, days: float, slips: dict[str, dict]) -> None:
-        """Remove the pictures of finished events. The note stays, so they are never sent again."""
-        pending = {name_of(segment) for line in slips.values() for segment in line["segments"]}
-        for first in self.folder.glob("*/00.jpg"):
-            name = first.parent.name
+    def sweep(self, days: float, pending: Collection[str]) -> None:
+        """Delete old pictures, half-written ones too. The answer stays, so they are never sent again."""
+        for folder in self.folder.glob(NAME):
+            files = [*folder.glob("[0-9][0-9].jpg"), *folder.glob(f"{storage.PARTIAL}*")]
             with suppress(OSError):  # such as a file of the user's in the folder
-                is_old = first.stat().st_mtime < time.time() - days * 24 * 3600
-                if is_old and name not in pending:  # a folder with no note has no pictures of ours
-                    for picture in reversed(self.pictures(name)):
-                        (self.out / picture).unlink(missing_ok=True)
-                    first.parent.rmdir()
+                newest = max((file.stat().st_mtime for file in files), default=0)
+                if newest < time.time() - days * 24 * 3600 and folder.name not in pending:
+                    for file in files:
+                        file.unlink()
+                    folder.rmdir()
 
 
 def name_of(segment: Segment) -> str:

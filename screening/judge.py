@@ -1,5 +1,6 @@
 """A saved gate at work on one recording, in one pass that holds only the latest pictures."""
 
+import bisect
 import itertools
 import math
 import os
@@ -17,8 +18,9 @@ from ..beyond import asking, conformal
 from ..config import Recipe, Refusal
 from ..footage import listing
 from ..footage.account import Spans, joined
-from ..footage.reader import Reading, Shot
+from ..footage.reader import Reading, Shot, every_sample
 from ..model import for_scoring
+from ..routing import Rules
 from ..runtime import machine, models
 from ..runtime.settings import Options
 from . import sight
@@ -57,8 +59,7 @@ class Verdict:
         return bool(self.events)
 
 
-# Takes an event as it ends, the shots that are chosen of it, and all that are in or just before those.
-Hold = Callable[[Event, list[Shot], list[Shot]], None]
+Hold = Callable[[list[Shot]], None]  # is given each event's chosen shots, as the event ends
 
 
 class Gate:
@@ -71,6 +72,7 @@ class Gate:
             raise models.lack(self.rule, self.policy)
         self.model = for_scoring(models.restore(saved.weights, self.recipe, self.hardware))
         self.id = models.gate_id(packed)
+        self.threshold = lowest_score_sent(self.rules, self.rule)
 
     def judge(self, path: str | Path, fps: float | None = None) -> Verdict:
         """A video file, or a folder with the frames of one video, which are 1 / `fps` seconds apart."""
@@ -115,29 +117,35 @@ class Gate:
     def event(self, stretches: Iterator[list[Window]], hold: Hold) -> Event:
         first = next(stretches)
         event = Event(first[0].shots[0].start, 0.0)
-        recent = deque(first, maxlen=2 * self.recipe.segment)
         for stretch in itertools.chain([first], stretches):
-            recent.extend([window for window in stretch if window.number > recent[-1].number])
             event.end = stretch[-1].shots[-1].end
             score = float(self.rules.score(alarm_of(stretch)))
             if score > event.score:
-                event.score, highest, near = score, stretch, list(recent)
-        # The last window may overlap the one before, so shots go by their times.
-        scores = {shot.start: self.rules.score(one.alarm) for one in highest for shot in one.shots}
-        shots = list({shot.start: shot for one in near for shot in one.shots}.values())
-        places = vlm.even_frames(len(scores), self.policy)
-        if self.policy.vlm_focus:
-            each = [range(n, n + 1) for n in range(len(scores))]
-            places = asking.focus(each, np.array(list(scores.values())), self.policy.vlm_frames)
-        chosen = [shots[place - len(scores)] for place in places]
+                event.score, highest = score, stretch
+        chosen = self.choose_shots(highest)
         event.frames = [round(shot.start, 3) for shot in chosen]
-        hold(event, chosen, shots)
+        hold(chosen)
         return event
+
+    def choose_shots(self, stretch: list[Window]) -> list[Shot]:
+        """Those that the VLM is shown. Windows may overlap, so shots go by their times."""
+        by_time = {shot.start: (shot, window.alarm) for window in stretch for shot in window.shots}
+        shots, alarms = zip(*by_time.values(), strict=True)
+        places = vlm.even_frames(len(shots), self.policy)
+        if self.policy.vlm_focus:
+            each = [range(n, n + 1) for n in range(len(shots))]
+            places = asking.focus(each, self.rules.score(alarms), self.policy.vlm_frames)
+        return [shots[place] for place in places]
 
     def windows(self, reading: Reading, verdict: Verdict) -> Iterator[Window]:
         """Scored in batches. What is blank goes into the reading's account."""
         length, lost = self.recipe.window, reading.account.lost
-        remaining = enumerate(self.hops(reading.shots()))
+        # Repeated frames would show a --motion gate a scene in which nothing moves.
+        if self.recipe.motion:
+            all_shots = sight.without_repeats(reading.shots())
+        else:
+            all_shots = every_sample(reading.shots(), self.recipe.fps)
+        remaining = enumerate(self.hops(all_shots))
         total = 0.0
         while batch := list(itertools.islice(remaining, min(self.recipe.batch, gate.MAX_BATCH))):
             pixels = [clip_of(shots[-length:], self.recipe) for _, shots in batch]
@@ -156,9 +164,9 @@ class Gate:
                 yield Window(number, shots, alarm, bool(blank.all()))
 
     def hops(self, shots: Iterator[Shot]) -> Iterator[list[Shot]]:
-        """The shots up to the end of each window. A slow camera's are given once, never repeated."""
+        """The shots up to the end of each window."""
         new = list(itertools.islice(shots, self.recipe.window))
-        recent: deque[Shot] = deque(maxlen=self.recipe.hop)
+        recent: deque[Shot] = deque(maxlen=max(self.recipe.hop, self.recipe.window))
         while new:
             recent.extend(new)  # if they are few, the last window overlaps the one before
             yield list(recent)
@@ -169,6 +177,13 @@ class Gate:
         if not np.isfinite(logits).all():
             raise Refusal("the gate gave no score: train it again")
         return gate.log_odds(logits).tolist()
+
+
+def lowest_score_sent(rules: Rules, rule: str) -> float:
+    """Each rule comes down to one threshold on the score, which bisection finds."""
+    millionths = range(-(10**8), 10**8)  # of log odds
+    first = bisect.bisect_left(millionths, True, key=lambda n: bool(rules.sends(rule, n / 1e6)))
+    return round(float(rules.score((millionths.start + first) / 1e6)), 4)
 
 
 def alarm_of(stretch: list[Window]) -> float:

@@ -31,19 +31,26 @@ def read_lines(path: Path) -> Iterator[Line]:
                 say(f"line {number} of {path} is damaged, and is passed over")
 
 
-def outcome(line: Line) -> int:
-    """A verdict holds for its gate and rule, an error for its cause, and a class for good."""
-    holds_for = () if line["status"] == "classified" else ("gate", "rule", "fps", "error")
-    return hash((line["video"], line["stamp"], line["status"], *map(line.get, holds_for)))
+def outcome(line: Line) -> tuple[int, int]:
+    """What a line is about, and what it says of that. Hashes take less memory than the words.
+
+    A verdict holds until the video's next one, and only for its gate and rule. Another release may
+    read footage differently, so it gates the kept videos again. The outbox's lines hold for good.
+    """
+    if line["status"] in ("pending", "classified") or "gate" not in line:
+        return hash((line["video"], line["stamp"], line["status"])), 0
+    release = line.get("release") if line["status"] == "kept" else None
+    conditions = map(line.get, ("gate", "rule", "fps", "error"))
+    return hash(line["video"]), hash((line["stamp"], line["status"], release, *conditions))
 
 
 class Log:
     def __init__(self, path: Path) -> None:
         self.path, self.lock = path, threading.Lock()
-        self.outcomes = {outcome(line) for line in read_lines(path) if line["status"] != "pending"}
+        self.outcomes = dict(map(outcome, read_lines(path)))
 
     def has(self, line: Line) -> bool:
-        return outcome(line) in self.outcomes
+        return outcome(line) in self.outcomes.items()
 
     def add(self, line: Line) -> None:
         line = {name: value for name, value in line.items() if value not in (None, "", [])}
@@ -61,7 +68,7 @@ class Log:
                 file.truncate(size)
                 raise OSError(errno.ENOSPC, "the disk is full")
             os.fsync(file.fileno())
-        self.outcomes.add(outcome(line))
+        self.outcomes.update([outcome(line)])
 
 
 def private(path: str, flags: int) -> int:

@@ -20,12 +20,13 @@ from ..proto import fedgate_pb2 as pb
 from ..proto import wire
 from ..runtime import storage
 from ..runtime.terminal import say
-from .events import Events, Segment, event_line, name_of
+from .events import NAME, Events, Segment, event_line, name_of
 from .log import Line, Log
 
 REFUSED, FAILED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.ABORTED  # of one request alone
 MOST_REFUSALS = 4  # until the next start, since each try sends the pictures again
-CARRIED = ("video", "stamp", "score", "bytes_sent", "unseen", "doubt")  # by each line
+CARRIED = ("video", "stamp", "score", "bytes_sent", "doubt")  # by each line
+GONE = "its pictures are gone: screen it again"
 
 
 def slip_name(line: Line) -> str:
@@ -34,12 +35,14 @@ def slip_name(line: Line) -> str:
 
 def read_slips(out: Path) -> dict[str, Line]:
     slips = {}
-    for file in sorted(out.glob("outbox/*.json")):
-        with suppress(OSError, ValueError, LookupError, TypeError):  # a file of the user's
-            line = json.loads(file.read_bytes())
-            if slip_name(line) == file.stem:
-                slips[file.stem] = line
+    for file in sorted(out.glob(f"outbox/{NAME}.json")):
+        with suppress(FileNotFoundError, ValueError):  # it has just been delivered, or is damaged
+            slips[file.stem] = json.loads(file.read_bytes())
     return slips
+
+
+def pending_events(out: Path) -> set[str]:
+    return {name_of(segment) for line in read_slips(out).values() for segment in line["segments"]}
 
 
 class Outbox:
@@ -57,44 +60,43 @@ class Outbox:
 
     def record(self, line: Line, status: str, **facts: object) -> None:
         self.log.add({name: line.get(name) for name in CARRIED} | {"status": status} | facts)
-        line["status"] = status if "segment" not in facts else line["status"]  # a step leaves it
         if "error" in facts:
+            line["status"] = status
             say(f"{line['video']}: {status} ({facts['error']})")
 
     def deliver(self, normal: str) -> None:
         with self.lock:
             for slip, line in list(self.pending.items()):
-                segments = line["segments"]
-                try:
-                    for number, segment in enumerate(segments):
-                        segment |= answer_in(segment) or self.answer(line, number)
-                    if not all(map(answer_in, segments)):
-                        continue
-                    # With --vlm-clears, the VLM may clear one event and not another.
-                    worst = max(
-                        segments, key=lambda one: (one["predicted"] != normal, one["score"])
-                    )
-                    self.record(line, "classified", segments=segments, **answer_in(worst))
-                except (FileNotFoundError, LookupError):
-                    self.record(line, "error", error="its pictures are gone: screen it again")
-                (self.folder / f"{slip}.json").unlink(missing_ok=True)
-                del self.pending[slip]
+                for number, segment in enumerate(line["segments"]):
+                    segment |= answer_in(segment) or self.answer(line, number)
+                unanswered = [segment for segment in line["segments"] if not answer_in(segment)]
+                if not any(map(self.events.has_pictures, unanswered)):
+                    self.close(line, normal)
+                    (self.folder / f"{slip}.json").unlink(missing_ok=True)
+                    del self.pending[slip]
+
+    def close(self, line: Line, normal: str) -> None:
+        """Write a video's last line, once nothing of it is left to send."""
+        segments = line["segments"]
+        facts = {name: line.get(name) for name in ("segments", "unseen", "threshold")}
+        if not all(map(answer_in, segments)):
+            return self.record(line, "error", error=GONE, **facts)
+        # With --vlm-clears, the VLM may clear one event and not another.
+        worst = max(segments, key=lambda one: (one["predicted"] != normal, one["score"]))
+        self.record(line, "classified", **facts, **answer_in(worst))
+        line["status"] = "classified"
 
     def answer(self, line: Line, number: int) -> Segment:
         """Empty if there is none yet. Pictures that have an answer are never sent again."""
         segment = line["segments"][number]
         name = name_of(segment)
-        if self.next_try.get(name, 0) > time.monotonic():
-            return {}
-        answer = answer_in(self.events.note(name)) or self.send(line, number, name)
+        answer = answer_in(self.events.note(name))
+        is_due = self.next_try.get(name, 0) <= time.monotonic()
+        if not answer and is_due and self.events.has_pictures(segment):
+            answer = self.send(line, number, name)
         if answer:
-            self.record(
-                line,
-                "pending",
-                segment=number,
-                answer=answer["predicted"],
-                probability=answer.get("probability"),
-            )
+            facts = {"answer": answer["predicted"], "probability": answer.get("probability")}
+            self.record(line, "pending", segment=number, event=name, **facts)
             say(event_line(line["video"], segment | answer))
         return answer
 
@@ -108,7 +110,7 @@ class Outbox:
         sent = {"bytes_sent": line["bytes_sent"] + stills.size}
         hashes = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs]
         storage.write(self.folder / f"{slip_name(line)}.json", json.dumps(line | sent))
-        self.record(line, "pending", segment=number, sha256=hashes, **sent)
+        self.record(line, "pending", segment=number, event=name, sha256=hashes, **sent)
         line |= sent
         try:
             reply = self.link.call(

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from ..runtime import storage
 from ..runtime.tables import as_csv, markdown, table
-from .events import Segment
+from .events import Segment, name_of
 from .log import Line, read_lines
 
 COLUMNS = [
@@ -19,47 +19,55 @@ COLUMNS = [
     "frames_sent",
     "bytes_sent",
     "pictures",
+    "threshold",
+    "frames",
 ]
 SHOWN = 200  # events and errors in report.md, which a person reads
 
 
 def read_events(log: Path) -> tuple[list[Segment], dict[str, Line]]:
     """Each event once, newest first, however often its video was screened; and each video's last line."""
-    events: dict[tuple, Segment] = {}
-    latest: dict[tuple[str, str], list[Segment]] = {}  # a video's events, by their numbers
-    so_far: dict[tuple[str, str], int] = {}  # its bytes
+    events: dict[str, Segment] = {}
+    names: dict[str, str] = {}  # by video and number, for older steps that do not name their event
+    attempts = []  # to send an event
+    bytes_so_far: Counter[tuple] = Counter()
     last = {}
     for line in read_lines(log):
         video = line["video"], line["stamp"]
-        unknown = {"time": line["time"], "video": line["video"], "frames_sent": 0, "bytes_sent": 0}
-        if line.get("segments"):
-            latest[video] = []
-        for segment in line.get("segments", []):
-            key = (*segment.get("pictures", [])[:1], line["video"], segment["start"])
-            older = (*video, segment["start"])  # lines from before 0.3 name no pictures
-            event = events.pop(older, None) or events.get(key) or dict(unknown)
-            events[key if segment.get("pictures") else older] = event
-            event |= segment
-            latest[video].append(event)
+        for number, segment in enumerate(line.get("segments", [])):
+            nameless = str((video, number))  # before 0.3, events had no names
+            name = name_of(segment) or nameless
+            if line["status"] != "flagged":
+                names[nameless] = name
+            event = events.setdefault(name, {"time": line["time"]})
+            event |= segment | {"video": line["video"], "threshold": line.get("threshold")}
         if "segment" in line:
-            # If the log was rotated in between, only this step of the event is known.
-            known = latest.get(video)
-            event = (
-                known[line["segment"]]
-                if known
-                else events.setdefault((video, line["segment"]), unknown)
-            )
-            event |= {"predicted": line["answer"]} if "answer" in line else {}
-            if "sha256" in line:  # an attempt to send
-                event["frames_sent"] += len(line["sha256"])
-                event["bytes_sent"] += max(line["bytes_sent"] - so_far.get(video, 0), 0)
-        so_far[video] = line.get("bytes_sent", 0)
-        last[line["video"]] = {
-            name: line.get(name) for name in ("time", "status", "error", "doubt")
-        }
-    for event in events.values():
-        event["class"] = event.get("predicted", "")
-    return sorted(events.values(), key=lambda event: event["time"])[::-1], last
+            size = max(line["bytes_sent"] - bytes_so_far[video], 0)
+            attempts.append((line, size))
+        bytes_so_far[video] = line.get("bytes_sent", 0)
+        last[line["video"]] = line
+
+    for line, size in attempts:
+        nameless = str(((line["video"], line["stamp"]), line["segment"]))
+        name = line.get("event") or names.get(nameless, nameless)
+        # If the log was rotated in between, only this step of the event may be known.
+        event = events.setdefault(name, {"time": line["time"], "video": line["video"]})
+        if "answer" in line:
+            event["predicted"] = line["answer"]
+        if "sha256" in line:
+            event["frames_sent"] = event.get("frames_sent", 0) + len(line["sha256"])
+            event["bytes_sent"] = event.get("bytes_sent", 0) + size
+
+    # An event from before 0.3 may stand in the log a second time, with its pictures.
+    with_pictures = {(one["video"], one["start"]) for one in events.values() if "pictures" in one}
+    listed = [
+        {"frames_sent": 0, "bytes_sent": 0, "class": one.get("predicted", "")} | one
+        for one in events.values()
+        if "pictures" in one
+        or "bytes_sent" in one
+        or (one["video"], one.get("start")) not in with_pictures
+    ]
+    return sorted(listed, key=lambda event: event["time"])[::-1], last
 
 
 def days_table(events: list[Segment]) -> str:
@@ -81,10 +89,19 @@ def section(event: Segment, out: Path) -> str:
     text = f"### {markdown(event['time'])}: possible incident{guess}\n\n{markdown(event['video'])}"
     if "start" in event:
         text += f", from {event['start']:.1f} to {event['end']:.1f} s. Score {event['score']:.2f}"
+    if event.get("threshold") is not None:
+        text += f", where the threshold is {event['threshold']:.2f}"
+    if event.get("frames"):
+        text += f". The pictures show {event['frames'][0]:.1f} to {event['frames'][-1]:.1f} s"
     text += f". Sent for it: {event['frames_sent']} frames, {event['bytes_sent']:,} bytes.\n\n"
     there = [picture for picture in event.get("pictures", []) if (out / picture).exists()]
     shown = " ".join(f"![{number}]({quote(picture)})" for number, picture in enumerate(there))
     return text + (shown or "Its pictures are no longer kept.")
+
+
+def csv_row(event: Segment) -> list:
+    cells = map(event.get, COLUMNS)
+    return [" ".join(map(str, cell)) if isinstance(cell, list) else cell for cell in cells]
 
 
 def build(out: Path) -> None:
@@ -93,16 +110,17 @@ def build(out: Path) -> None:
     states = Counter(line["status"] for line in last.values())
     totals = f"{len(events):,} events. {frames:,} frames and {size:,} bytes left this site"
     problems = [
-        [line["time"], markdown(video), markdown(line["error"] or line["doubt"])]
+        [line["time"], markdown(video), markdown(line.get("error") or line["doubt"])]
         for video, line in last.items()
-        if line["error"] or line["doubt"]
+        if line.get("error") or line.get("doubt")
     ]
     sections = [
         "# Screening report",
         f"**{totals}**, by the present log, which counts every attempt.",
         "Videos: " + ", ".join(f"{count:,} {status}" for status, count in states.items()) + ".",
-        "An event is footage that the gate flagged, and many are false alarms. Its class is the VLM's"
-        " nearest guess, not a finding that anything happened. Times are those of screening, in UTC.",
+        "An event is footage whose score reached the gate's threshold, and many are false alarms."
+        " Its class is the VLM's nearest guess, not a finding that anything happened."
+        " Dates are those of screening, in UTC, and seconds count from the start of the video.",
         days_table(events),
         table(
             "Not fully seen, or not classified",
@@ -113,9 +131,6 @@ def build(out: Path) -> None:
         f"The newest {min(SHOWN, len(events))}. [events.csv](events.csv) has all {len(events):,}.",
         *(section(event, out) for event in events[:SHOWN]),
     ]
-    flat = (event | {"pictures": " ".join(event.get("pictures", []))} for event in events)
-    storage.write(
-        out / "events.csv", as_csv([COLUMNS, *([*map(one.get, COLUMNS)] for one in flat)])
-    )
+    storage.write(out / "events.csv", as_csv([COLUMNS, *map(csv_row, events)]))
     storage.write(out / "report.md", "\n\n".join(filter(None, sections)) + "\n")
     print(f"{totals}: see {out / 'report.md'}")

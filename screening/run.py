@@ -1,5 +1,6 @@
 """--role screen: gate new footage here, and put a few pictures of what is flagged in the outbox."""
 
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -9,7 +10,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from ..config import Refusal
+from ..config import VERSION, Refusal
 from ..footage.account import total
 from ..footage.reader import Reading
 from ..proto import fedgate_pb2 as pb
@@ -17,16 +18,16 @@ from ..proto import wire
 from ..runtime import models, storage
 from ..runtime.settings import Options
 from ..runtime.terminal import say
+from .budget import Candidates
 from .events import Events, event_line
-from .judge import Gate
+from .judge import Gate, Verdict
 from .log import Line, Log
-from .outbox import Outbox, read_slips, slip_name
+from .outbox import Outbox, pending_events, slip_name
 from .upgrade import unpack_parcels
 from .watch import Arrival, Arrivals
 
 GATE_CHECK = 15  # seconds between a watcher's questions for a new gate
 RETRY = 10  # until it tries a file again, after a disk or a share has failed
-SWEEP = 3600  # between its looks for old pictures
 
 
 class Screener:
@@ -61,7 +62,8 @@ class Screener:
     def heading(self, arrival: Arrival) -> Line:
         """A verdict holds while these stay the same."""
         video = {"video": str(arrival.source.path), "stamp": storage.fingerprint(arrival.stats)}
-        return video | {"rule": self.gate.rule, "gate": self.gate.id, "fps": self.own_fps}
+        gate = {"rule": self.gate.rule, "gate": self.gate.id, "threshold": self.gate.threshold}
+        return video | gate | {"fps": self.own_fps, "release": VERSION}
 
     def standing(self, arrival: Arrival) -> str:
         """The status of an earlier verdict that still holds."""
@@ -82,9 +84,19 @@ class Screener:
         if not reading.account.may_pass:
             arrival.gate, arrival.due = self.gate.id, 0.0
 
+    def screen(self, reading: Reading, budget: int) -> Verdict:
+        """Run the gate, and store the pictures of the events that it finds."""
+        # This file has no name, so not even a kill leaves its pictures behind.
+        with tempfile.TemporaryFile(dir=self.options.out) as scratch:
+            candidates = Candidates(scratch, self.gate.policy)
+            verdict = self.gate.screen(reading, candidates.add)
+            for event, pictures in zip(verdict.events, candidates.within(budget), strict=True):
+                event.frames = [picture.time for picture in pictures]
+                event.pictures = self.events.write(list(map(candidates.jpeg, pictures)))
+        return verdict
+
     def judge(self, arrival: Arrival, reading: Reading) -> None:
-        hold = partial(self.events.hold, budget=arrival.size, side=self.gate.policy.vlm_size)
-        verdict = self.gate.screen(reading, hold)
+        verdict = self.screen(reading, arrival.size)
         segments = [asdict(event) for event in verdict.events]
         if verdict.doubt and not verdict.send:
             return self.fail(arrival, verdict.doubt)
@@ -118,7 +130,6 @@ class Screener:
             self.consider(arrival)
         if self.outbox:
             self.outbox.link.attempt(self.outbox.deliver, self.normal)
-        self.events.sweep(self.options.keep_days, read_slips(self.options.out))
         states = {line["video"]: line["status"] for line in earlier.values()}
         for path, arrival in arrivals.present.items():
             states[str(path)] = self.standing(arrival) or "error"
@@ -133,8 +144,9 @@ class Screener:
             next_scan = time.monotonic() + pause
             try:
                 if time.monotonic() > next_sweep:
-                    next_sweep = time.monotonic() + SWEEP
-                    self.events.sweep(self.options.keep_days, read_slips(self.options.out))
+                    # Pictures outlive --keep-days by a hundredth of it at most, and by an hour.
+                    next_sweep = time.monotonic() + min(self.options.keep_days * 864, 3600)
+                    sweep(self.options)
                 self.catch_up(arrivals, next_scan)
             except (OSError, Refusal) as error:
                 if str(error) != trouble:
@@ -158,6 +170,10 @@ class Screener:
                 break
 
 
+def sweep(options: Options) -> None:
+    Events(options.out).sweep(options.keep_days, pending_events(options.out))
+
+
 def in_background(errand: Callable[[], None], seconds: float, stop: threading.Event) -> None:
     def repeat() -> None:
         while not stop.wait(seconds):
@@ -178,12 +194,13 @@ def run(names: list[str], options: Options, own_fps: float | None = None) -> Non
             )
         if options.watch and not Path(name).exists():
             raise Refusal(f"there is no {name} to watch: mend the path, or make the folder first")
-    arrivals = Arrivals([Path(name) for name in names], options.settle, options.out / "events")
+    arrivals = Arrivals([Path(name) for name in names], options.settle)
     link = None if options.model else wire.Link(options)
     stop = threading.Event()
     with storage.exclusive(options.out):
-        screener = Screener(options, link, own_fps)
+        sweep(options)  # first of all, since anything after it may fail on a full disk
         try:
+            screener = Screener(options, link, own_fps)
             if link and screener.outbox:
                 in_background(
                     partial(link.attempt, screener.outbox.deliver, screener.normal), 2, stop
@@ -198,6 +215,7 @@ def run(names: list[str], options: Options, own_fps: float | None = None) -> Non
             stop.set()
             if link:
                 link.close()  # ends a call in flight
+            sweep(options)
     if not states:
         raise Refusal(f"there is no footage in {names[0]}: name video files, or folders of them")
     flagged = "{classified} classified, {pending} pending" if link else "{flagged} flagged"

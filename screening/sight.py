@@ -1,19 +1,47 @@
-"""What the gate cannot judge as it is: frames that show nothing, and footage that is dark or washed out."""
+"""Footage that the gate cannot judge as it is: blank, dark, washed out, or with repeated frames."""
+
+from collections.abc import Iterator
 
 import numpy as np
 from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
+
+from ..footage.reader import Shot
 
 FLAT = 0.7  # grey levels of detail. A scene at a tenth of its daylight brightness has more.
 MOST = 217  # of 256 blocks. The rest may hold a clock, a camera's name, or "no signal".
 MOVES = 6.0  # grey levels of change in a block
 DIM, ORDINARY = 90, 135  # grey levels of contrast: what is helped, and to how much
 MOST_GAIN = 16
+CODEC_NOISE = 6  # grey levels by which compression may change a repeated frame
+LONGEST_REPEAT = 10.0  # seconds. A picture that stays for longer is taken for a still scene.
 
 SHRINK = np.kron(np.eye(16), np.full(4, 0.25)).astype(np.float32)  # (16, 64): means of four
 Y, X = np.mgrid[-1:1:16j, -1:1:16j].reshape(2, 256)
 # The shapes of light through a cover.
 GLOW = np.column_stack([np.ones(256), X, Y, X * Y, X**2, Y**2])
+
+
+def without_repeats(shots: Iterator[Shot]) -> Iterator[Shot]:
+    """Many recorders repeat a slow camera's frames to fill 25 fps. This joins them again."""
+    original = latest = next(shots, None)
+    if original is None or latest is None:
+        return
+    for shot in shots:
+        if not is_repeat(shot.small, original.small):
+            original = shot
+        elif shot.end - original.start <= LONGEST_REPEAT:
+            latest = latest._replace(end=shot.end)
+            continue
+        yield latest
+        latest = shot
+    yield latest
+
+
+def is_repeat(frame: ndarray, original: ndarray) -> bool:  # each (64, 64, 3) uint8
+    """In dark footage, real movement changes the pixels little, so less is put down to compression."""
+    change = abs(frame - original.astype(np.int16)).max()
+    return change <= CODEC_NOISE and change <= max(1, contrast(original[None]) / 10)
 
 
 def detail(blocks: ndarray) -> float:  # (16, 16)

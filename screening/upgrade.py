@@ -32,11 +32,10 @@ def unpack_parcels(events: Events) -> None:
                 pending[slip]["segments"][line["segment"]].update(answer)
     for slip in pending.keys() & {parcel.name[:32] for parcel in parcels}:
         for number, segment in enumerate(pending[slip]["segments"]):
-            name = storage.fingerprint(slip, number)
+            segment["pictures"] = []
             with suppress(FileNotFoundError, DecodeError):
                 frames = pb.Frames.FromString((outbox / f"{slip}-{number}.frames").read_bytes())
-                events.write(name, list(frames.jpegs), list(frames.seconds))
-            segment["pictures"] = events.pictures(name)
+                segment["pictures"] = events.write(list(frames.jpegs))
         storage.write(outbox / f"{slip}.json", json.dumps(pending[slip]))
     for parcel in parcels:
         parcel.unlink()

@@ -9,6 +9,7 @@ processes.tune()  # as fedgate.py does, before torch and gRPC are imported
 import pytest
 import torch
 from helpers import ROOT, Node, tiny
+from lamps import lamp, write_lamp_gate
 
 from fedgate import partition
 from fedgate.experiment import deal, synthetic
@@ -50,3 +51,9 @@ def start(tmp_path):
     yield start_node
     for node in nodes:
         node.kill()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    lamp(tmp_path / "cams/dark.mp4"), lamp(tmp_path / "cams/bright.mp4", [(0, 2)], rate=15)
+    return write_lamp_gate(tmp_path / "hub")

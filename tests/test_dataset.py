@@ -120,7 +120,7 @@ def test_own_classes_with_no_split(tmp_path, capsys):
         ),
         (["Arson/a.mp4", "Arson/a.avi"], "have one name"),
         (["Arson/notes.txt"], "holds no footage"),
-        ([], "there is no folder"),
+        ([], "cannot read the folder"),
     ],
 )
 def test_bad_layouts_are_refused(tmp_path, files, message):

@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 from helpers import TINY, eventually, free_address, model_server
-from test_screen import lamp, lines, write_lamp_gate
+from lamps import lamp, lines, write_lamp_gate
 
 from fedgate.footage.listing import Source
 from fedgate.runtime.storage import fingerprint

@@ -323,12 +323,12 @@ def test_a_pipe_is_an_error_not_a_wait(tmp_path):
         (
             "yard.mp4 @eaDir/yard.mp4/SYNOPHOTO_FILM_M.mp4 #recycle/old.mp4 $RECYCLE.BIN/a.mp4",
             {"yard": 0},
-            2,
+            3,
         ),
         ("e/1700000000.666.png e/1700000001.000.png e/1700000001.333.png", {"e": 3}, 0),
         ("c01-00001.jpg c01-00002.jpg c02-00001.jpg c02-00002.jpg", {"c01": 2, "c02": 2}, 0),
         ("t/10-00-58.5.jpg t/10-00-59.5.jpg t/10-01-00.5.jpg", {"t": 3}, 0),
-        ("f1.mp4 f2.mp4 f3.mp4 f1.jpg f2.jpg f3.jpg f1.gif", {"f1": 0, "f2": 0, "f3": 0}, 0),
+        ("f1.mp4 f2.mp4 f3.mp4 f1.jpg f2.jpg f3.jpg f1.gif", {"f1": 0, "f2": 0, "f3": 0}, 4),
         ("IMG_17.jpg IMG_342.jpg IMG_2290.jpg", {}, 3),
         ("a.mp4 b_0.png b_10.png b_20.png a_1.jpg", {"a": 0, "b": 3}, 1),
     ],
@@ -475,7 +475,7 @@ def test_a_long_time_lapse_is_refused_before_it_is_decoded(tmp_path):
 def test_threads_share_slices_if_there_are_any(tmp_path, slices, shared):
     picture = np.zeros((240, 320, 3), np.uint8)
     file = write_video(tmp_path / "a.mp4", draw=lambda _: picture, slices=slices)
-    with video.open_container(file) as container:
+    with av.open(file) as container:
         assert len(list(video.Decoder(container))) == 90
         assert container.streams.video[0].thread_type.name == shared
 

@@ -3,7 +3,6 @@
 import base64
 import gc
 import hashlib
-import io
 import json
 import os
 import shutil
@@ -12,7 +11,6 @@ import subprocess
 import sys
 import time
 import tracemalloc
-import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -27,105 +25,22 @@ from helpers import (
     needs_shared,
     serving,
     table,
-    tiny,
     write_video,
 )
+from lamps import brightness, lamp, lines, offline, scene, states, verdicts
 from PIL import Image, ImageDraw
 from pytest import approx
 
 import fedgate
-from fedgate.beyond.precision import CPU
 from fedgate.config import Refusal
 from fedgate.footage import reader
 from fedgate.footage.listing import Source
-from fedgate.model import new_model
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.runtime import vlm_remote
-from fedgate.runtime.models import Checkpoint, RoundRecord, Validated
-from fedgate.runtime.settings import Options
 from fedgate.screening import run as screen
 from fedgate.screening import sight
 from fedgate.screening.sight import blank_frames
 from fedgate.screening.watch import Arrivals
-
-
-def scene(seed=0):
-    """Of ordinary contrast, and with a red that the gate takes for calm."""
-    blocks = np.random.default_rng(seed).integers(0, [16, 256, 256], (6, 8, 3), np.uint8)
-    return blocks.repeat(8, 0).repeat(8, 1)
-
-
-def lamp(path, lit=(), seconds=2, covered=(), codec="mpeg4", seed=None, rate=3):
-    """Each file, and each time that its red lamp is lit, has a scene of its own."""
-    seed = zlib.crc32(path.name.encode()) if seed is None else seed
-
-    def draw(second):
-        if any(a <= second < b for a, b in covered):
-            return 0 * scene()
-        on = [n for n, (a, b) in enumerate(lit, 1) if a <= second < b]
-        return scene([seed, *on]) + np.uint8([230 if on else 80, 0, 0])
-
-    return write_video(path, [n / rate for n in range(rate * seconds)], codec, rate, draw)
-
-
-def write_lamp_gate(folder):
-    """A server's folder after training. Its windows last 2.3 seconds, and begin every 2.7."""
-    recipe = tiny().recipe
-    weights = {
-        name: torch.zeros_like(tensor)
-        for name, tensor in new_model(recipe, CPU).state_dict().items()
-    }
-    for n in range(5):
-        weights[f"blocks.{n}.conv.weight"][0, 0, 1, 1, 1] = 1
-        weights[f"blocks.{n}.norm.weight"][:] = weights[f"blocks.{n}.norm.running_var"][:] = 1
-    weights["head.0.weight"][0, 0], weights["head.3.weight"][0, 0], weights["head.3.bias"][1] = (
-        1,
-        10,
-        1,
-    )
-    validation = [Validated(True, 0.5, 0.5)] * 3 + [Validated(False, -1, -1)] * 3
-    history = [RoundRecord(0.1, [0])] * 3
-    done = Checkpoint(
-        weights,
-        recipe,
-        tiny().policy,
-        history=history,
-        validation=validation,
-        validated_by=[0, 1, 2],
-    )
-    done.write(folder / "checkpoint.safetensors")
-    (folder / "model.safetensors").write_bytes(done.model().pack())
-    return folder
-
-
-@pytest.fixture
-def hub(tmp_path):
-    lamp(tmp_path / "cams/dark.mp4"), lamp(tmp_path / "cams/bright.mp4", [(0, 2)], rate=15)
-    return write_lamp_gate(tmp_path / "hub")
-
-
-def lines(out):
-    return [json.loads(line) for line in (out / "decisions.jsonl").read_text().splitlines()]
-
-
-def states(out):
-    return {line["video"].rsplit("/", 1)[1]: line for line in lines(out)}
-
-
-def verdicts(out):
-    return sorted(
-        (x["video"].rsplit("/", 1)[1], x["status"]) for x in lines(out) if x["status"] != "pending"
-    )
-
-
-def brightness(request):
-    return [np.array(Image.open(io.BytesIO(jpeg)))[..., 0].mean() for jpeg in request.jpegs]
-
-
-def offline(hub, out, *paths, fps=None, **more):
-    screen.run(
-        list(paths), Options(model=hub / "model.safetensors", out=out, device="cpu", **more), fps
-    )
 
 
 def test_nothing_of_a_kept_video_arrives_and_the_log_says_what_did(hub, tmp_path, capsys):
@@ -252,7 +167,7 @@ def test_an_event_before_a_cut_is_reported_with_its_doubt(hub, tmp_path):
     assert last["status"] == "classified" and "of its 100.0 s" in last["doubt"] and last["unseen"]
 
 
-def test_dim_footage_is_brightened_and_a_slow_cameras_frames_are_given_once(hub, tmp_path):
+def test_dim_footage_is_brightened(hub, tmp_path):
     gate = fedgate.load(hub / "model.safetensors", device="cpu")
     red_left = scene() * np.uint8([0, 1, 1]) + np.uint8([[[250, 0, 0]] * 32 + [[0, 0, 0]] * 32])
     for light in (1, 0.3, 0.08):
@@ -262,8 +177,6 @@ def test_dim_footage_is_brightened_and_a_slow_cameras_frames_are_given_once(hub,
         assert verdict.send and (verdict.score > 0.5) == (
             light == 1
         )  # the paper's score is not helped
-    slow = gate.judge(lamp(tmp_path / "slow.mp4", seconds=16, rate=1))
-    assert [window[:2] for window in slow.windows] == [(0, 7), (8, 15), (9, 16)]
 
 
 def test_brightening_lifts_what_moves_and_not_a_sensors_noise():
@@ -274,42 +187,6 @@ def test_brightening_lifts_what_moves_and_not_a_sensors_noise():
     helped = sight.brightened(np.uint8(clip + 3 + rng.normal(0, 1, (5, 64, 64, 1)))).astype(float)
     change = abs(np.diff(helped, axis=0))
     assert change[:, 40:].mean() < 1 and change[0, 20:30, :10].mean() > 50
-
-
-def moving(path, frames, lit):
-    def draw(second):
-        n = round(3 * second)
-        return scene(n) + np.uint8([min(200 + 2 * n, 240) if n in lit else 80, 0, 0])
-
-    return write_video(path, [n / 3 for n in range(frames)], "libx264", 3, draw, quality="0")
-
-
-def test_footage_that_is_moved_touched_or_appended_to_is_not_sent_again(hub, tmp_path):
-    path = moving(
-        tmp_path / "yard/a.ts", 20, range(17, 22)
-    )  # its last window ends with it, off the grid
-    with model_server() as http, serving(hub, vlm=http.url) as service:
-
-        def run():
-            screen.run([path.parent], service.options(out=tmp_path))
-            return len(service.received)
-
-        assert run() == 1
-        os.utime(path)
-        assert run() == 1
-        path = path.rename(path.with_name("b.ts"))
-        assert run() == 1
-        moving(path, 40, range(17, 22))
-        assert run() == 1
-        moving(path, 60, [*range(17, 22), 50, 51, 52])
-        assert run() == 2
-    first, *again = (
-        line["segments"][0] for line in lines(tmp_path) if line["status"] == "classified"
-    )
-    assert len(again) == 4
-    assert all(
-        one[key] == first[key] for one in again for key in ("pictures", "frames", "predicted")
-    )
 
 
 def test_only_our_own_pictures_of_finished_events_are_deleted(hub, tmp_path):
@@ -633,7 +510,7 @@ def test_a_refused_event_hides_no_later_one(hub, tmp_path, capsys):
 def test_a_file_that_is_replaced_unread_is_lost_and_one_that_grows_or_is_renamed_is_not(tmp_path):
     for name in ("ring.ts", "growing.ts", "upload.ts"):
         (tmp_path / name).write_text("old")
-    arrivals = Arrivals([tmp_path], 10, tmp_path / "events")
+    arrivals = Arrivals([tmp_path], 10)
     arrivals.scan()
     (tmp_path / ".next").write_text("newer"), (tmp_path / "growing.ts").write_text("older")
     (tmp_path / ".next").replace(tmp_path / "ring.ts")
@@ -652,7 +529,7 @@ def test_a_watcher_follows_a_link_and_sees_a_file_of_equal_size_and_time(tmp_pat
     for day in ("1", "2"):
         (tmp_path / day).mkdir(), (tmp_path / day / f"{day}.ts").write_text("old")
     (tmp_path / "today").symlink_to("1")
-    arrivals = Arrivals([tmp_path / "today"], 0, tmp_path / "events")
+    arrivals = Arrivals([tmp_path / "today"], 0)
     assert (due(), due()) == (["1"], [])
     (tmp_path / "today").unlink(), (tmp_path / "today").symlink_to("2")
     assert due() == ["2"]

@@ -8,14 +8,14 @@ import subprocess
 
 import pytest
 from helpers import ROOT, TINY, free_address, model_server, table
+from lamps import lamp, lines, write_lamp_gate
 from safetensors.torch import save_file
-from test_screen import lamp, lines, write_lamp_gate
 
 import fedgate
 from fedgate.runtime import models
 
 
-@pytest.fixture(scope="module", params=["b66716e", "60fed35"])  # 0.1.0 and 0.2.0
+@pytest.fixture(scope="module", params=["b66716e", "60fed35", "ce82364"])  # 0.1, 0.2 and 0.3
 def release(request, tmp_path_factory):
     archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
