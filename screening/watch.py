@@ -1,5 +1,6 @@
 """What there is to screen in some paths, and which of it has come to rest."""
 
+import os
 import time
 import zlib
 from collections.abc import Iterator
@@ -78,7 +79,12 @@ class Arrivals:
         now = time.monotonic()
         before, self.present = self.present, {}
         unread = {path: arrival for path, arrival in before.items() if not arrival.gate}
-        sources = {path: one.source for path, one in unread.items() if one.source.stats()}
+        # An unread file stays due though a link was pointed away from it.
+        sources = {
+            path: one.source
+            for path, one in unread.items()
+            if all(map(os.path.isfile, one.source.files()))
+        }
         sources |= {source.path: source for source in self.sources()}
         for path, source in sources.items():
             stats = source.stats()

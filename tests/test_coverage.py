@@ -201,7 +201,7 @@ def test_a_split_that_was_made_frame_by_frame_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
-@pytest.mark.parametrize("steps", [[2, 3], [1.2, 9.6, 4], [60]])
+@pytest.mark.parametrize("steps", [[2, 3], [1.2, 9.6, 4], [4, 4.2, 9.1, 1.3], [60]])
 def test_each_frame_of_a_slow_uneven_camera_reaches_the_gate(tmp_path, suffix, steps):
     times = np.cumsum([0, *steps * (60 // len(steps))]).tolist()
     path = write_video(tmp_path / f"a.{suffix}", times, "mpeg4", 25, lambda s: scene(round(25 * s)))
