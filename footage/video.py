@@ -191,7 +191,6 @@ def on_the_clock(decoder: Decoder, account: Account) -> Iterator[tuple[Any, floa
     if stream.start_time is not None and first > opening + 1:  # the first key frame is lost
         account.add_gap(0, first - opening, is_damage=True)
     now, trusted = account.seconds - steps[0], first - steps[0]  # the latest start, and its stamp
-    end = account.seconds  # of the latest frame
     while coming:
         stamp, frame = coming.popleft()
         coming.extend(islice(frames, 1))
@@ -208,13 +207,12 @@ def on_the_clock(decoder: Decoder, account: Account) -> Iterator[tuple[Any, floa
             step = usual
         elif 0 < step < LONGEST_PAUSE:  # the recorder's own pause, unless the file is broken there
             is_damage = any(0 < one - trusted < step + 0.01 for one in decoder.broken)
-            account.add_gap(end, now + step, is_damage)
+            held = max(usual, min(steps[-1], account.period))  # a slow frame is still sampled
+            account.add_gap(now + held, now + step, is_damage)
         else:  # the clock was set, or stands still
             step, trusted = usual, trusted + step - usual
         now, trusted = now + step, trusted + step
-        # A frame that came late lasts long enough to be sampled, should a pause follow it.
-        end = now + max(min(median(steps), SLOWEST), min(step, account.period))
-        yield frame, now, end
+        yield frame, now, now + min(median(steps), SLOWEST)
 
 
 def timed(file: VideoFile, container: Any, account: Account, threads: int) -> Timed:
