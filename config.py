@@ -48,6 +48,10 @@ SYSTEMS = {  # the paper's seven, in its order, and its second operating point
     "f-hybrid": System("binary", federated=True, rule="fixed"),
     "f-hybrid-sensitive": System("binary", federated=True, rule="sensitive"),
 }
+ADDED_SYSTEMS = {  # additions, which run only when they are named
+    "f-fused": System("multiclass", federated=True, rule="fused"),
+    "alone": System("binary"),  # each site trains a gate on its own videos
+}
 GATE_CLASSES = Classes(["Anomaly", "NormalVideos"])
 ANOMALY, NORMAL = 0, 1  # the gate's two labels
 MAX_VLM_FRAMES, MAX_VLM_SIZE = 32, 768

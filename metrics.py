@@ -8,7 +8,9 @@ from numpy import ndarray
 
 from .config import ANOMALY
 
-NO_LABEL = -1  # as a prediction: the VLM failed. It is never right, and belongs to no class.
+NO_LABEL = (
+    -1
+)  # as a prediction: the VLM named no class. It is never right, and belongs to no class.
 
 
 def share(hits: ndarray) -> float:

@@ -43,7 +43,7 @@ class Tested(NamedTuple):
 
 
 class Answer(NamedTuple):
-    probabilities: ndarray  # (offers, C); all 0 if the VLM failed
+    probabilities: ndarray  # (offers, C); a row is 0 if the VLM named no class
     bytes_sent: int | None = 0  # None if that is not known
     shown: tuple[float, ...] = ()  # the times of its frames
 

@@ -92,4 +92,5 @@ def classify(vlm: VLM, stills: Stills, offers: list[list[str]], policy: Policy) 
 
     orders = policy.vlm_orders  # an addition
     found = asking.in_orders(ask, offers, orders) if orders > 1 else ask(offers)
-    return found / found.sum(1, keepdims=True)
+    totals = found.sum(1, keepdims=True)  # 0 where the VLM named no class
+    return found / np.where(totals > 0, totals, 1)

@@ -1,14 +1,15 @@
-"""The VLM as an experiment uses it: tried before training, asked again when busy, and asked only once."""
+"""The VLM as an experiment uses it: tried before training, waited for when busy, and asked only once.
+
+A fault of the server or the machine stops the run. It is never scored as a wrong label.
+"""
 
 import hashlib
 import json
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,13 +21,13 @@ from ..footage.reader import Reading, every_sample
 from ..partition import Video
 from ..runtime import machine, storage
 from ..runtime.settings import Settings
-from ..runtime.terminal import say
 from ..runtime.vlm_backend import Backend
-from ..runtime.vlm_failure import Failure, Kind
+from ..runtime.vlm_failure import Failure
+from ..runtime.vlm_remote import RemoteVLM
 from ..systems import Answer
 from ..vlm import Question, Stills
 
-WAITS = [1, 2, 4, 8, 16]  # seconds between tries
+WAITS = [1, 2, 4, 8, 16, 32, 64]  # seconds between tries, which outlast a quota of one minute
 
 
 class Answers:
@@ -38,12 +39,33 @@ class Answers:
         self.sources = {video.name: video.source for video in videos}
         self.stills = lru_cache(2000)(read_stills)  # several systems send the same frames
         self.folder = options.out / "cache"
-        self.waits = WAITS[:3]  # a server that is not there at the start is soon refused
+        self.set_waits(WAITS[:3])  # a server that is not there at the start is soon refused
+        identity = self.backend.check()
+        self.set_waits(WAITS)
         files = [Path(vlm.__file__), *sorted(Path(machine.__file__).parent.glob("vlm_*.py"))]
         code = [file.read_bytes() for file in files]
-        self.origin = storage.fingerprint(self.patiently(self.backend.check), code)
-        self.waits = WAITS
+        self.origin = storage.fingerprint(identity, self.first_trial(identity), code)
         self.backend.model.release()  # training may need the memory
+
+    def set_waits(self, waits: list[int]) -> None:
+        if isinstance(self.backend.model, RemoteVLM):
+            self.backend.model.waits = waits
+
+    def first_trial(self, identity: str) -> list[float]:
+        """The answer to the trial question tells two models of one name apart.
+
+        Its last digits vary from run to run, so a stored answer that is close to it takes its place.
+        """
+        prefix = f"trial-{storage.fingerprint(identity)}"
+        today = np.log(np.add(self.backend.trial, 1e-6))
+        for file in sorted(self.folder.glob(f"{prefix}-*.json")):
+            stored = self.stored(file.stem)
+            if len(stored) == len(today) and np.allclose(
+                np.log(np.add(stored, 1e-6)), today, atol=0.5
+            ):
+                return stored
+        self.store(f"{prefix}-{storage.fingerprint(self.backend.trial)}", self.backend.trial)
+        return self.backend.trial
 
     def __call__(self, video: Video, frames: list[int], offers: list[list[str]]) -> Answer:
         source = self.sources[video.name]
@@ -51,33 +73,29 @@ class Answers:
         try:
             probabilities = vlm.classify(self.ask, stills, offers, self.policy)
         except Failure as failure:
-            say(f"{video.name} gets no label: {failure}")
-            probabilities = np.zeros((len(offers), len(self.policy.classes)))
+            raise Refusal(f"{failure}. The same command goes on from {video.name}") from None
         return Answer(probabilities, stills.size, tuple(map(video.seconds, frames)))
 
-    def patiently(self, action: Callable[[], Any]) -> Any:
-        for wait in self.waits:
-            try:
-                return action()
-            except Failure as failure:
-                if failure.kind is not Kind.TRY_AGAIN:
-                    raise
-            time.sleep(wait)
-        self.waits = []  # if the last try fails too, each video gets one, until the VLM is back
-        result = action()
-        self.waits = WAITS
-        return result
-
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
-        """Each answer is kept by frames, prompt, model and code, so a rerun asks only what is new."""
+        """Each answer is stored by frames, prompt, model and code, so a rerun asks only what is new."""
         shown = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs], stills.seconds
         names = [storage.fingerprint(*shown, question.text, self.origin) for question in questions]
-        with suppress(FileNotFoundError, ValueError):
-            return [json.loads((self.folder / f"{name}.json").read_bytes()) for name in names]
-        answers = self.patiently(lambda: self.backend.ask(stills, questions))
-        for name, answer in zip(names, answers, strict=True):
-            storage.write(self.folder / f"{name}.json", json.dumps(answer))
+        answers = [self.stored(name) for name in names]
+        unanswered = [n for n, answer in enumerate(answers) if not any(answer)]
+        if unanswered:
+            new = self.backend.ask(stills, [questions[n] for n in unanswered])
+            for n, answer in zip(unanswered, new, strict=True):
+                answers[n] = answer
+                self.store(names[n], answer)
         return answers
+
+    def stored(self, name: str) -> list[float]:
+        with suppress(FileNotFoundError, ValueError):
+            return json.loads((self.folder / f"{name}.json").read_bytes())
+        return []
+
+    def store(self, name: str, answer: list[float]) -> None:
+        storage.write(self.folder / f"{name}.json", json.dumps(answer))
 
 
 def read_stills(source: Source, fps: float, chosen: Sequence[int], side: int) -> Stills:

@@ -7,7 +7,7 @@ from typing import Any
 from numpy import ndarray
 
 from .. import gate, partition, systems
-from ..config import SYSTEMS, Refusal
+from ..config import ADDED_SYSTEMS, SYSTEMS, Refusal, System
 from ..model import BACKBONE, Network
 from ..partition import Video
 from ..routing import Rules
@@ -17,9 +17,8 @@ from ..runtime.settings import Options, Settings, values_of
 from ..systems import SecondStage, Tested, TestSet
 from . import deal, folder, predictions, provenance, report
 from .folder import Job, Run
+from .fused import fused
 from .trainings import Training, print_estimate
-
-ALONE = SYSTEMS["c-binary"]  # a site alone trains as the centralized gate does, on its own videos
 
 
 def compare(train: list[Video], test: list[Video], settings: Settings, **more: Any) -> None:
@@ -43,6 +42,7 @@ def run_systems(
 ) -> None:
     recipe, policy, options = settings
     test = TestSet(videos, recipe, policy)
+    chosen = choose_systems(options)
     trainings = plan(draws, settings, network)
     run = Run(
         data=data,
@@ -50,7 +50,7 @@ def run_systems(
         commit=provenance.commit(),
         settings=values_of(recipe, policy)
         | ({"sites": str(options.sites)} if options.sites else {"alpha": options.alpha})
-        | {"draws": options.draws},
+        | {"draws": options.draws, "systems": ",".join(chosen)},
         sites=[partition.class_counts(site, len(recipe.classes)) for site in draws[0]],
         test=partition.class_counts(videos, len(recipe.classes)),
         cnn=str(options.model or type(network(2)).__name__),
@@ -58,22 +58,27 @@ def run_systems(
         site_sizes=[[len(site) for site in sites] for sites in draws],
         notes=notes or [],
     )
+    if "f-fused" in chosen and not policy.refit:
+        run.notes.append("f-fused ran without --refit, which makes its model much better")
+        print(run.notes[-1])
     distinct = {one.folder: one for one in trainings.values()}  # one gate serves several systems
     todo = [one for one in distinct.values() if not options.model and not one.trained()]
     if todo:
         print_estimate(todo, videos)
     tested = {place: score(model_of(one, run), videos, one) for place, one in distinct.items()}
     tables = {}
-    if vlm and "vlm" in choose_systems(options):
+    if vlm and "vlm" in chosen:
         found = systems.standalone_vlm(test, vlm)
         tables[Job(0, "vlm").file("predictions")] = predictions.as_table(found, test)
     for job, training in trainings.items():
-        task, _, rule = SYSTEMS.get(job.system, ALONE)
+        task, _, rule = chosen.get(job.system, ADDED_SYSTEMS["alone"])
         model = tested[training.folder]
         if not model.rules.has(rule or "fixed"):
             print(f"{job.system} is left out: this gate had too few validation videos for its rule")
             continue
-        if rule and vlm:
+        if rule == "fused" and vlm:
+            found = fused(test, model, vlm)
+        elif rule and vlm:
             found = systems.hybrid(test, model, rule, vlm)
         elif task == "binary":
             found = systems.binary_cnn(test, model)
@@ -89,15 +94,15 @@ def run_systems(
     report.build(options.out)
 
 
-def choose_systems(options: Options) -> list[str]:
+def choose_systems(options: Options) -> dict[str, System]:
     wanted = options.systems.split(",")
-    chosen = [
-        name
-        for name, system in SYSTEMS.items()
+    chosen = {
+        name: system
+        for name, system in (SYSTEMS | ADDED_SYSTEMS).items()
         if name in wanted
         and not (system.uses_vlm and options.vlm == "none")
         and not (options.model and (system.task, system.federated) != ("binary", True))
-    ] + ["alone"] * ("alone" in wanted and not options.model)
+    }
     if not chosen:
         raise Refusal("with this --vlm and --model, none of these --systems can run: add f-binary")
     return chosen
@@ -122,8 +127,8 @@ def plan(
                 raise models.lack("sensitive", settings.policy)
 
     for draw, sites in enumerate(draws):
-        for system, (task, federated, _) in SYSTEMS.items():
-            if system in chosen and task and (federated or draw == 0):
+        for system, (task, federated, _) in chosen.items():
+            if system != "alone" and task and (federated or draw == 0):
                 add(Job(draw, system), f"{'f' if federated else 'c'}-{task}", task, sites)
         for n, videos in enumerate(sites if "alone" in chosen else []):
             add(Job(draw, f"site-{n}-binary"), f"site-{n}-binary", "binary", [videos])

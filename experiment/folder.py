@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config import SYSTEMS, Refusal
+from ..config import ADDED_SYSTEMS, SYSTEMS, Refusal
 from ..runtime import storage
 from ..runtime.terminal import say
 
@@ -80,7 +80,7 @@ def find_predictions(out: Path) -> dict[Job, Path]:
             found[Job(int(number) if number.isdecimal() else 0, file.stem)] = file
         elif file.is_file():
             say(f"left out {file}: predictions are <system>.csv, or draw-<n>/<system>.csv")
-    ours = list(SYSTEMS)
+    ours = list(SYSTEMS | ADDED_SYSTEMS)
 
     def place(job: Job) -> tuple:
         return job.draw, ours.index(job.system) if job.system in ours else len(ours), job.system

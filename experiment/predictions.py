@@ -55,7 +55,7 @@ def as_table(
         **{f"score_{name}": p.scores[:, c] for c, name in enumerate(names)},
     }
     if p.answers:
-        columns |= vlm_columns(p, model)
+        columns |= vlm_columns(p, model, has_gate)
     elif model and has_gate:
         columns |= other_rules(model, test.recipe.segment)
     columns["path"] = np.array([video.path for video in test.videos])
@@ -86,14 +86,17 @@ def other_rules(model: Tested, segment: int) -> dict[str, ndarray]:
     }
 
 
-def vlm_columns(p: Predictions, model: Tested | None) -> dict[str, ndarray]:
+def vlm_columns(p: Predictions, model: Tested | None, has_gate: bool) -> dict[str, ndarray]:
     sizes = [answer.bytes_sent for answer in p.answers]
     columns = {} if None in sizes else {"bytes_sent": np.array(sizes)}
     columns["shown_at"] = np.array(
         [" ".join(f"{time:.3f}" for time in one.shown) for one in p.answers]
     )
     own = np.array([answer.probabilities[0] for answer in p.answers])  # (N, C)
-    if model:  # like the paper's proxy scores, but the gate's score is shared as the VLM says
+    if model and not has_gate:  # f-fused, where the model's class stands if the VLM names none
+        columns["no_answer"] = (p.sent & ~own.any(1)).astype(int)
+        own = p.scores
+    elif model:  # like the paper's proxy scores, but the gate's score is shared as the VLM says
         score = model.rules.score(model.log_odds)
         own[~own.any(1), :-1] = 1 / (len(p.classes) - 1)
         own *= score[:, None]
@@ -195,7 +198,9 @@ def read(file: Path) -> Table:
         scores=by_class("score_"),
         probabilities=by_class("prob_") if has_vlm else None,
         more={
-            name: yes(name) for name in ("sent_sensitive", *SCREENING.values()) if name in columns
+            name: yes(name)
+            for name in ("sent_sensitive", "no_answer", *SCREENING.values())
+            if name in columns
         }
         | {name: numbers(name) for name in ("bytes_sent", "if_sent") if name in columns}
         | {name: np.array(columns[name]) for name in ("path", "highest_at") if name in columns},

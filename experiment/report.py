@@ -17,11 +17,16 @@ def warnings(results: Results) -> list[str]:
     lines = []
     first, usual = next(iter(results.first.items()))
     for system, p in results.first.items():
-        unlabelled = results.found[results.draws[system][0]].get("no_label")
-        if unlabelled:
+        figures = results.found[results.draws[system][0]]
+        if figures.get("no_label"):
             lines.append(
-                f"The VLM gave no label for some videos: {unlabelled} in {system}. They count as"
-                " wrong. If it failed, the same command asks again for those alone."
+                f"The VLM named no class for {figures['no_label']} videos in {system}."
+                " They count as wrong."
+            )
+        if figures.get("no_answer"):
+            lines.append(
+                f"The VLM named no class for {figures['no_answer']} videos in {system}."
+                " The model's own class stands for them."
             )
         if p.videos != usual.videos:
             lines.append(f"{system} has other videos than {first}, so the two are not compared.")
@@ -78,6 +83,7 @@ def build(out: Path) -> None:
         sections.videos_table(run, widest),
         *sections.papers_tables(summary["systems"], widest, run),
         *sections.comparisons("Paired differences", summary["differences"]),
+        sections.ONE_DRAW if summary["differences"] and not summary["draws"] else "",
         sections.worst("misses", main, first[main]),
         sections.worst("false alarms", main, first[main]),
         "## Figures",

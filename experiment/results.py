@@ -4,6 +4,7 @@ from itertools import combinations
 
 import numpy as np
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
 from .. import metrics
 from ..config import ANOMALY, SYSTEMS
@@ -11,14 +12,17 @@ from .folder import Job
 from .predictions import Table
 
 RESAMPLES = 1000
-LOWER_IS_BETTER = ("fpr", "fnr", "sent", "ece", "no_label")
-PAIRS = [  # of the paper's systems
+LOWER_IS_BETTER = ("fpr", "fnr", "sent", "ece", "no_label", "no_answer")
+PAIRS = [  # of our own systems
     ("f-binary", "c-binary"),
     ("f-multi", "c-multi"),
     ("f-hybrid", "c-hybrid"),
     ("f-hybrid", "f-multi"),
     ("f-hybrid", "vlm"),
     ("f-hybrid-sensitive", "f-hybrid"),
+    ("f-fused", "vlm"),
+    ("f-fused", "f-multi"),
+    ("f-fused", "f-hybrid"),
 ]
 
 
@@ -45,6 +49,8 @@ def describe(p: Table) -> dict:
     if p.probabilities is not None:
         result["no_label"] = int(np.sum(p.predicted == metrics.NO_LABEL))
         result["auc_vlm"] = metrics.macro(metrics.class_auc(p.label, p.probabilities))
+    if "no_answer" in p.more:
+        result["no_answer"] = int(p.more["no_answer"].sum())
     if "sent_conformal" in p.more:
         result["conformal"] = mistakes(p, p.more["sent_conformal"])
     return result
@@ -57,10 +63,14 @@ def flat(result: dict) -> dict[str, float]:
     return {name: value for name, value in result.items() if not isinstance(value, dict)} | inner
 
 
+def resamples(videos: int) -> ndarray:  # (RESAMPLES, videos)
+    """They are the same for every system, so differences are paired."""
+    return np.random.default_rng(0).integers(videos, size=(RESAMPLES, videos))
+
+
 def bootstrap(p: Table) -> dict[str, ndarray]:
     """Each headline figure, on each resample of the test videos."""
-    rng = np.random.default_rng(0)  # the same for all, so differences are paired
-    each = [p.headline(rng.integers(len(p.videos), size=len(p.videos))) for _ in range(RESAMPLES)]
+    each = [p.headline(rows) for rows in resamples(len(p.videos))]
     samples = {name: np.array([one[name] for one in each]) for name in each[0]}
     if p.is_gate:  # resampling adds noise, and noise only ever raises ECE: take that bias out
         bias = np.median(samples["ece"]) - p.headline()["ece"]
@@ -72,6 +82,19 @@ def interval(values: ndarray) -> list[float]:
     """The 95% percentile interval of a bootstrapped figure."""
     defined = values[~np.isnan(values)]
     return np.percentile(defined, [2.5, 97.5]).tolist() if defined.size else [np.nan, np.nan]
+
+
+def mean_over_draws(values: ArrayLike, samples: ArrayLike) -> dict:
+    """From each draw's value, (draws,), and its bootstrap samples, (draws, RESAMPLES).
+
+    The interval covers the chance in the test videos and, with several draws, that in training.
+    """
+    draws = np.size(values)
+    means = np.asarray(samples).mean(0)
+    if draws > 1:  # by Student's t, the mean of few draws is this unsure
+        error = np.asarray(values).std(ddof=1) / np.sqrt(draws)
+        means += error * np.random.default_rng(0).standard_t(draws - 1, RESAMPLES)
+    return {"value": np.asarray(values).mean(), "ci": interval(means)}
 
 
 def spread(name: str, values: list[float]) -> dict:
@@ -111,7 +134,9 @@ class Results:
 
     def summary(self) -> dict:
         """results.json. A system of the user's own, or a site alone, is compared with all others."""
-        own = [(b, a) for a, b in combinations(self.draws, 2) if not {a, b} <= set(SYSTEMS)]
+        own = [
+            (b, a) for a, b in combinations(self.draws, 2) if not {a, b} <= {*SYSTEMS, "f-fused"}
+        ]
         pairs = PAIRS + [
             (a, b) for a, b in own if not (a.startswith("site-") and b.startswith("site-"))
         ]
@@ -143,18 +168,12 @@ class Results:
         ]
 
     def difference(self, a: str, b: str) -> dict[str, dict]:
-        """The mean over the draws. Its interval covers the chance in the test videos, and in the draws."""
         pairs = self.paired(a, b)
         result = {}
         for name in self.samples[pairs[0][0]]:
             each = [self.found[one][name] - self.found[other][name] for one, other in pairs]
-            samples = np.mean(
-                [self.samples[one][name] - self.samples[other][name] for one, other in pairs], 0
-            )
-            if len(each) > 1:  # by Student's t, the mean of few draws is this unsure
-                error = np.std(each, ddof=1) / np.sqrt(len(each))
-                samples += error * np.random.default_rng(0).standard_t(len(each) - 1, RESAMPLES)
-            result[name] = {"value": np.mean(each), "ci": interval(samples)}
+            samples = [self.samples[one][name] - self.samples[other][name] for one, other in pairs]
+            result[name] = mean_over_draws(each, samples)
         return result
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..config import SYSTEMS, Refusal
+from ..config import Refusal
 from ..footage import cache, dataset
 from ..partition import Labelled
 from ..runtime import machine, models, storage
@@ -76,7 +76,7 @@ def from_footage(data: Path, settings: Settings, title: str | None) -> None:
     draws, held_out = deal.sites_and_test(dataset.find_videos(data, recipe.folders, note), settings)
     pool = sum(draws[0], [])
     require_enough(pool, held_out)
-    chosen = [SYSTEMS[name] for name in compare.choose_systems(options) if name in SYSTEMS]
+    chosen = compare.choose_systems(options).values()
     vlm = Answers(held_out, settings) if any(system.uses_vlm for system in chosen) else None
     decoded = {
         video.name: video for video in cache.build(pool + held_out, recipe.fps, options.cache, note)

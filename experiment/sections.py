@@ -35,8 +35,13 @@ NOTES = {
     "Table III. Systems": "As in the paper, AUC uses proxy scores for hybrids and one-hot for the VLM.",
     "Over all draws": "Mean and standard deviation. results.csv has each, and Tables I to V the first.",
     "Paired differences": "Means over all draws, on the same resampled videos. An interval covers the"
-    " chance in both. One that holds 0 is inconclusive: it does not show that the two are equal.",
+    " chance in the test videos, and that in training only for a system with several draws."
+    " One that holds 0 is inconclusive: it does not show that the two are equal.",
 }
+ONE_DRAW = (
+    "**Each system here has one draw,** so these intervals leave out the chance in the partition and"
+    " in training, which is often the larger part. To compare methods, give `--draws 5` or more."
+)
 
 
 def number(value: float, ci: list[float] | None = None) -> str:

@@ -33,7 +33,8 @@ class Service(rpc.FedGateServicer):
         self.last_failure = ""
         self.queue = threading.Semaphore(wire.MAX_QUEUED)
         if backend:
-            say(f"the VLM is {backend.model}")
+            offered = ", ".join(vlm.hybrid_offer(policy))
+            say(f"the VLM is {backend.model}. It chooses among {offered}; --classes names others")
             self.vlm_problem(fatal=Kind.THIS_SETUP)  # a model server may still come later
 
     def identify(self, context: Any) -> int:

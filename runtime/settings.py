@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config import PRESETS, SYSTEMS, Policy, Recipe, Refusal, setting
+from ..config import ADDED_SYSTEMS, PRESETS, SYSTEMS, Policy, Recipe, Refusal, setting
 from .classes import UCF_CRIME, read_classes
 
 
@@ -28,7 +28,7 @@ class Options:
     vlm_model: str | None = setting(None, "the model's name at that URL, if it serves several")
     model: Path | None = setting(None, "use this saved gate: no training, and no server", roles="all screen")
     # The experiment.
-    systems: str = setting(",".join(SYSTEMS), "which to run; alone adds each site's own gate", roles="all")
+    systems: str = setting(",".join(SYSTEMS), "which to run; f-fused and alone are extras", roles="all")
     alpha: float = setting(0.3, "concentration of the Dirichlet partition", within=(0.001, 1e6), roles="all")
     sites: Path | None = setting(None, "take DIR/site-<n>.txt as the partition instead", roles="all")
     draws: int = setting(1, "repeat the federated systems, seed by seed", within=(1, 1000), roles="all")
@@ -82,9 +82,10 @@ def configure(preset: str, stored: dict[str, Any] | None = None, **given: Any) -
     if "classes" in given:
         values |= read_classes(given["classes"], list(stored["folders"]) if stored else None)
     recipe, policy, options = (build(kind, values) for kind in (Recipe, Policy, Options))
-    unknown = set(options.systems.split(",")) - {*SYSTEMS, "alone"}
+    systems = SYSTEMS | ADDED_SYSTEMS
+    unknown = set(options.systems.split(",")) - set(systems)
     if unknown:
-        raise Refusal(f"--systems has no {min(unknown)!r}: choose from {', '.join(SYSTEMS)}, alone")
+        raise Refusal(f"--systems has no {min(unknown)!r}: choose from {', '.join(systems)}")
     if recipe.lr_min > recipe.lr:
         raise Refusal(f"--lr-min {recipe.lr_min} is above --lr {recipe.lr}: lower it")
     if recipe.motion and recipe.frames < 2:

@@ -36,7 +36,8 @@ def as_failure() -> Iterator[None]:
 
 class Backend:
     def __init__(self, policy: Policy, options: Options, hardware: Hardware) -> None:
-        self.policy, self.trial = policy, ""
+        self.policy = policy
+        self.trial: list[float] = []  # its answer to the question that `check` asks
         self.lock = threading.Lock()  # the VLM takes one request at a time
         self.model: RemoteVLM | LocalVLM
         if "://" in options.vlm:
@@ -51,18 +52,18 @@ class Backend:
         try:
             with as_failure():
                 identity = self.model.identity()
-            # Its answer tells two models of one name apart.
-            self.trial = self.trial or " ".join(
-                f"{p:.0e}" for p in self.second_stage(trial_stills(self.policy))
-            )
+            self.trial = self.trial or self.second_stage(trial_stills(self.policy)).tolist()
         except Failure as failure:
             if failure.kind is Kind.THIS_VIDEO:  # no video was at fault
                 failure.kind = Kind.THIS_SETUP
             raise
-        return f"{identity} {self.trial}"
+        return identity
 
     def second_stage(self, stills: Stills) -> ndarray:  # (C,)
-        return vlm.classify(self.ask, stills, [vlm.hybrid_offer(self.policy)], self.policy)[0]
+        (answer,) = vlm.classify(self.ask, stills, [vlm.hybrid_offer(self.policy)], self.policy)
+        if not answer.any():
+            raise Failure(Kind.THIS_VIDEO, "the VLM's answer names no class")
+        return answer
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
         with self.lock, as_failure():

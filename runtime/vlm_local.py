@@ -29,7 +29,7 @@ def fetch(name: str, *files: str) -> Path:
 class LocalVLM:
     def __init__(self, name: str, side: int, hardware: Hardware) -> None:
         self.name, self.side, self.device = name, side, hardware.device
-        self.loaded: SigLIP | Generative | Refusal | None = None
+        self.loaded: SigLIP | Generative | None = None
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
@@ -92,6 +92,8 @@ class LocalVLM:
                 self.folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True
             )
             network = network.to(self.device)
+        except (MemoryError, torch.OutOfMemoryError):  # another try may find the memory free
+            raise
         except Exception as error:  # such as a quantized model whose library is missing
             raise self.cannot_be_had(error) from None
         if report["missing_keys"]:  # transformers has filled those with random numbers
@@ -110,10 +112,5 @@ class LocalVLM:
 
     @torch.inference_mode()
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
-        try:
-            self.loaded = self.loaded or self.load()
-        except Refusal as refusal:
-            self.loaded = refusal  # loading takes minutes, so it is not tried for every video
-        if isinstance(self.loaded, Refusal):
-            raise self.loaded
+        self.loaded = self.loaded or self.load()
         return self.loaded.ask(stills.images(), stills.seconds, questions)

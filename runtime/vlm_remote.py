@@ -2,21 +2,20 @@
 
 import base64
 import json
-import math
 import os
-import re
 import socket
 import threading
 import time
 from http.client import HTTPConnection, HTTPSConnection
-from string import ascii_uppercase as LETTERS
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 
 from ..config import Refusal
 from ..vlm import Question, Stills
-from .vlm_failure import Failure, Kind, kind_and_cause
+from . import vlm_reply
+from .terminal import say
+from .vlm_failure import Failure, Kind, kind_and_cause, retry_after
 
 DEADLINE = 600  # seconds for one answer
 # Servers refuse different settings, and a model that thinks first needs more tokens.
@@ -27,45 +26,14 @@ DIALECTS: list[dict] = [
     {"temperature": 0},
     {},
 ]
-DECLARES = r"\A\W*(option )?|[^.\n]*(answer|_box|boxed|(option|choice) is)( is)?\W*(option\W*)?"
-DOUBTS = r"(?i)\b(no|not|never|cannot|unlikely|least|wrong|incorrect|out|if|whether)\b|n't|\?"
-
-
-def named_option(text: str, options: list[str]) -> int | None:
-    """The option that a reply begins with or calls the answer, with no doubt and no other after it."""
-    text = text.rpartition("</think>")[2].partition("<think>")[0].strip()
-    # In "A man walks", A is no option.
-    forms = [
-        rf"\b((?![AI] [a-z]){letter}|(?i:{re.escape(name)}))\b"
-        for letter, name in zip(LETTERS, options, strict=False)
-    ]
-    for number, form in enumerate(forms):
-        for match in re.finditer(rf"(?i:{DECLARES}){form}( {form})?(?! *\w)", text):
-            after = text[match.end() :]
-            has_rival = any(re.search(other, after) for other in forms if other != form)
-            if not has_rival and not re.search(DOUBTS, match[0] + after.partition("\n")[0]):
-                return number
-    return None
-
-
-def letter_probabilities(choice: dict, named: int, options: int) -> list[float]:
-    """From the log-probabilities at the answer's letter. Without them, the named option gets 1."""
-    tokens = (choice.get("logprobs") or {}).get("content") or []
-    at_letter = [token for token in tokens if token["token"].strip() == LETTERS[named]]
-    mass = dict.fromkeys(LETTERS[:options], 0.0)
-    for other in at_letter[-1].get("top_logprobs") or [] if at_letter else []:
-        if other["token"].strip() in mass and other["logprob"] is not None:
-            mass[other["token"].strip()] += math.exp(other["logprob"])
-    total = sum(mass.values())
-    if 0 < total < math.inf:
-        return [p / total for p in mass.values()]
-    return [float(number == named) for number in range(options)]
+LONGEST_WAIT = 900  # seconds. A server that asks for more is not waited for.
 
 
 class RemoteVLM:
     def __init__(self, url: str, name: str | None) -> None:
         self.name = name
         self.dialect: dict | None = None
+        self.waits: list[int] = []  # seconds before each further try, unless the server names them
         try:
             parts = urlsplit(url.strip())
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -92,13 +60,25 @@ class RemoteVLM:
     def __str__(self) -> str:
         return "a model server"
 
-    def failure(self, kind: Kind, cause: str, said: str) -> Failure:
-        # A server may echo them, and a terminal may be logged.
+    def without_secrets(self, said: str) -> str:
+        """A server may echo them, and a terminal may be logged."""
         for secret in filter(None, self.secrets):
             said = said.replace(secret, "***")
-        return Failure(kind, cause, said)
+        return said
 
     def request(self, path: str, body: dict | None = None) -> Any:
+        for wait in self.waits:
+            try:
+                return self.request_once(path, body)
+            except Failure as failure:
+                seconds = failure.retry_after or wait
+                if failure.kind is not Kind.TRY_AGAIN or seconds > LONGEST_WAIT:
+                    raise
+                say(f"waiting {seconds:.0f} s: {failure.cause}")
+                time.sleep(seconds)
+        return self.request_once(path, body)
+
+    def request_once(self, path: str, body: dict | None) -> Any:
         """With no proxy and no redirection, so frames go to --vlm only."""
         seconds = DEADLINE if body else 10
         headers = {"Content-Type": "application/json", "User-Agent": "FedGate"}
@@ -123,7 +103,10 @@ class RemoteVLM:
                 raise HTTPError(path, response.status, "", response.headers, None)
             return json.loads(said)
         except Exception as error:
-            raise self.failure(*kind_and_cause(error), said or str(error)) from None
+            failure = Failure(*kind_and_cause(error), self.without_secrets(said or str(error)))
+            if isinstance(error, HTTPError):
+                failure.status, failure.retry_after = error.code, retry_after(error)
+            raise failure from None
         finally:
             deadline.cancel()
             connection.close()
@@ -141,7 +124,8 @@ class RemoteVLM:
         ]
         if len(named) != 1:
             cause = "choose one of the models of the VLM's server with --vlm-model"
-            raise self.failure(Kind.THIS_SETUP, cause, ", ".join(one["id"] for one in models))
+            served = ", ".join(one["id"] for one in models)
+            raise Failure(Kind.THIS_SETUP, cause, self.without_secrets(served))
         return named[0]
 
     def identity(self) -> str:
@@ -161,42 +145,65 @@ class RemoteVLM:
             frames.append({"type": "text", "text": f"Frame at {seconds:.1f} seconds:"})
             frames.append({"type": "image_url", "image_url": {"url": uri}})
         model = self.served()["id"]
-        return [self.ask_one(model, frames, question) for question in questions]
+        if self.dialect is None:
+            self.dialect = self.choose_dialect(model, frames, questions[0])
+        answers = []
+        for question in questions:
+            choice = self.chat(self.dialect, model, frames, question)["choices"][0]
+            answers.append(vlm_reply.probabilities(choice, question.options))
+            if not any(answers[-1]):
+                said = self.without_secrets(choice["message"]["content"] or "")
+                say(f"the VLM's answer names no class: {said[:400]!r}")
+        return answers
 
-    def ask_one(self, model: str, frames: list[dict], question: Question) -> list[float]:
-        if self.dialect is not None:
-            return self.chat(self.dialect, model, frames, question)[0]
+    def choose_dialect(self, model: str, frames: list[dict], question: Question) -> dict:
+        """The first that gets an answer. The server must also prove that it reads every frame."""
         for dialect in DIALECTS:
             try:
-                answer, tokens = self.chat(dialect, model, frames, question)
-                break
+                reply = self.chat(dialect, model, frames, question)
             except Failure as failure:
-                is_refused = failure.kind is Kind.THIS_VIDEO or "HTTP 403" in failure.cause
+                if failure.status == 500:
+                    self.require_images(dialect, model, frames, question)
+                is_refused = failure.kind is Kind.THIS_VIDEO or failure.status == 403
                 if not is_refused or dialect is DIALECTS[-1]:
                     raise
-        # A full context drops frames in silence. Then one frame less saves next to no tokens.
-        if tokens > 2000:
-            _, fewer = self.chat(dialect, model, frames[2:], question)
-            if tokens - fewer < tokens / len(frames):
-                raise Failure(
-                    Kind.THIS_SETUP,
-                    "the VLM's server drops frames: raise its context length, or lower --vlm-frames",
+                continue
+            if any(vlm_reply.probabilities(reply["choices"][0], question.options)):
+                break
+        else:
+            said = self.without_secrets(reply["choices"][0]["message"]["content"] or "")
+            raise Failure(Kind.THIS_VIDEO, "the VLM's answer names no class", said)
+
+        def tokens(parts: list[dict]) -> int:
+            return prompt_tokens(self.chat(dialect, model, parts, question))
+
+        # A full context drops frames in silence. The last frame then costs far less than the first.
+        if prompt_tokens(reply):
+            last = prompt_tokens(reply) - tokens(frames[:-2])
+            if last < (tokens(frames[:2]) - tokens([])) / 2:
+                cause = (
+                    "the VLM's server drops frames: raise its context length, or lower --vlm-frames"
                 )
-        self.dialect = dialect
-        return answer
+                raise Failure(Kind.THIS_SETUP, cause)
+        return dialect
 
-    def chat(
+    def require_images(
         self, dialect: dict, model: str, frames: list[dict], question: Question
-    ) -> tuple[list[float], int]:
-        """The options' probabilities, and the tokens that the server read."""
-        message = {"role": "user", "content": [*frames, {"type": "text", "text": question.text}]}
-        reply = self.request("/chat/completions", dialect | {"model": model, "messages": [message]})
-        tokens = (reply.get("usage") or {}).get("prompt_tokens") or 0
-        return self.read(reply["choices"][0], list(question.options)), tokens
+    ) -> None:
+        """A server that answers the text alone, and fails on the frames again, is not merely busy."""
+        self.chat(dialect, model, [], question)
+        try:
+            self.chat(dialect, model, frames, question)
+        except Failure as failure:
+            if failure.status == 500:
+                cause = "the VLM's server takes no images: serve a vision model (llama-server needs --mmproj)"
+                raise Failure(Kind.THIS_SETUP, cause) from None
 
-    def read(self, choice: dict, options: list[str]) -> list[float]:
-        text = choice["message"]["content"] or ""
-        named = named_option(text, options)
-        if named is None:
-            raise self.failure(Kind.THIS_VIDEO, "the VLM's answer names no class", text)
-        return letter_probabilities(choice, named, len(options))
+    def chat(self, dialect: dict, model: str, frames: list[dict], question: Question) -> dict:
+        message = {"role": "user", "content": [*frames, {"type": "text", "text": question.text}]}
+        return self.request("/chat/completions", dialect | {"model": model, "messages": [message]})
+
+
+def prompt_tokens(reply: dict) -> int:
+    """0 if the server does not tell."""
+    return (reply.get("usage") or {}).get("prompt_tokens") or 0

@@ -165,6 +165,8 @@ def table(file):
 
 def is_trial(request):
     """FedGate's own first question, about a drawn fire."""
+    if len(request["messages"][0]["content"]) == 1:  # the same question, without its frames
+        return True
     jpeg = base64.b64decode(request["messages"][0]["content"][1]["image_url"]["url"].split(",")[1])
     side = Image.open(io.BytesIO(jpeg)).width
     return (
@@ -183,6 +185,8 @@ def model_server(port=0):
         def reply(self, status, body):
             with suppress(ConnectionError):
                 self.send_response(status)
+                if status == 429 and http.retry_after:
+                    self.send_header("Retry-After", http.retry_after)
                 self.end_headers()
                 while http.trickles and self.command == "POST":
                     self.wfile.write(b" ")
@@ -209,6 +213,7 @@ def model_server(port=0):
         http.requests, http.choice, http.open = [], {"message": {"content": "C"}}, threading.Event()
         http.url, http.model = f"http://127.0.0.1:{http.server_port}/v1", "stand-in"
         http.trickles, http.listing, http.intervene = False, None, lambda request: None
+        http.retry_after = None
         http.open.set()
         threading.Thread(target=http.serve_forever, args=[0.02], daemon=True).start()
         try:

@@ -28,6 +28,7 @@ from test_screen import lines
 
 import fedgate
 from fedgate import clips, partition, train
+from fedgate.beyond import fusion
 from fedgate.beyond.precision import CPU
 from fedgate.config import SYSTEMS, Refusal
 from fedgate.experiment import compare, deal, launch, provenance, run, trainings
@@ -155,6 +156,44 @@ def test_all_systems_then_reruns_then_screening(
         with pytest.raises(pytest.fail.Exception, match="trained again"):
             experiment(systems="f-binary", **changes)
         assert re.search(f"training again: .*{why}", capsys.readouterr().out)
+
+
+def test_a_narrower_run_does_not_report_the_systems_of_an_earlier_one(experiment):
+    with model_server() as http:
+        experiment(systems="f-binary,f-hybrid", vlm=http.url, in_process=True, rounds=1)
+        out = experiment(systems="f-binary", vlm=http.url, in_process=True, rounds=1)
+    assert list(json.loads((out / "results.json").read_text())["systems"]) == ["f-binary"]
+    assert (out / "earlier/1/predictions/f-hybrid.csv").exists()
+
+
+def test_fusing_adds_two_distributions_over_the_anomalies():
+    model = np.array([[0.3, 0.2, 0.5], [0.3, 0.2, 0.5], [0, 0, 1]])
+    vlm = np.array([[0.2, 0.8, 0], [0, 0, 0], [0, 0, 0]])
+    assert fusion.fuse(model, vlm) == approx(np.array([[0.2, 0.3, 0.5], model[1], model[2]]))
+
+
+@pytest.mark.parametrize("reply", ["C", "Hm"])
+def test_f_fused_sends_what_its_model_does_not_call_normal(experiment, reply):
+    with model_server() as http:
+        http.choice = {"message": {"content": reply}}
+        systems = "vlm,f-multi,f-hybrid,f-fused"
+        out = experiment(
+            systems=systems, vlm=http.url, refit=True, in_process=True, rounds=8, alpha=100
+        )
+    pairs = list(zip(rows(out, "f-multi"), rows(out, "f-fused"), strict=True))
+    for model, fused in pairs:
+        is_sent = model["predicted"] != "NormalVideos"
+        assert fused["sent"] == str(int(is_sent))
+        assert fused["predicted"] == (
+            "Violence" if is_sent and reply == "C" else model["predicted"]
+        )
+    sent = sum(fused["sent"] == "1" for _, fused in pairs)
+    results = json.loads((out / "results.json").read_text())
+    assert 0 < sent < len(pairs)
+    assert results["systems"]["f-fused"]["no_answer"] == (0 if reply == "C" else sent)
+    assert ("own class stands" in (out / "report.md").read_text()) == (reply == "Hm")
+    others = {name.split(" - ")[1] for name in results["differences"] if name.startswith("f-fused")}
+    assert others == {"vlm", "f-multi", "f-hybrid"}
 
 
 def test_in_process_equals_grpc_and_python_gets_the_same_verdicts(experiment, scenes, tmp_path):

@@ -11,6 +11,7 @@ import torch
 from helpers import ROOT, TINY, free_address, in_one_process, tiny
 from torch.testing import assert_close
 
+import fedgate
 from fedgate import partition, train
 from fedgate.proto import keys, wire
 from fedgate.runtime import models
@@ -117,7 +118,9 @@ def test_flower_gives_the_same_weights(scenes, tmp_path):
     )
     # The example, with this test's small recipe as a preset. One round: Adam would amplify the
     # rounding in a second.
-    program = "import flower_fleet as f; f.PRESETS['quick']['frames'] = 4; f.main()"
+    program = (
+        "import flower_fleet as f; f.PRESETS['quick']|= {'frames': 4, 'max_miss': 0.3}; f.main()"
+    )
     env = os.environ | {"PYTHONPATH": str(ROOT / "examples"), "OMP_NUM_THREADS": "1"}
 
     def run(role, *more):
@@ -145,7 +148,10 @@ def test_flower_gives_the_same_weights(scenes, tmp_path):
     finally:
         for process in processes:
             process.kill()
-    theirs = models.read_checkpoint(tmp_path / "flower.safetensors").weights
+    assert (
+        fedgate.load(tmp_path / "flower.safetensors").judge(scenes.data / "Test/Violence").windows
+    )
+    theirs = models.read_model(tmp_path / "flower.safetensors").weights
     for name, tensor in in_one_process(
         scenes.sites, tiny(rounds=1), tmp_path / "ours"
     ).weights.items():

@@ -152,8 +152,10 @@ def test_a_win_that_the_next_draw_reverses_is_no_win_whatever_the_names(tmp_path
         return results["differences"]["new - base"]["accuracy"]
 
     assert difference({(0, "base"): gate(40), (0, "new"): gate(20)})["ci"][0] > 0
+    assert "leave out the chance in the partition" in (tmp_path / "report.md").read_text()
     both = difference({(1, "base"): gate(30), (1, "new"): gate(40)})
     assert both["value"] == approx(0.025) and both["ci"][0] < 0 < both["ci"][1]
+    assert "leave out the chance in the partition" not in (tmp_path / "report.md").read_text()
     assert capsys.readouterr().out.count("mean of 2 draws") == 2
     assert {row["system"] for row in table(tmp_path / "trade-off.csv")} == {"base", "new"}
     assert (tmp_path / "figures/trade-off.png").exists()

@@ -2,6 +2,7 @@ import io
 import json
 import math
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from fedgate.config import SMALL_VLM, Refusal
 from fedgate.experiment import synthetic
 from fedgate.runtime import machine
 from fedgate.runtime.vlm_backend import Backend
+from fedgate.runtime.vlm_failure import Failure, Kind
 from fedgate.runtime.vlm_generative import qwen_input
 from fedgate.runtime.vlm_local import LocalVLM
 from fedgate.vlm import Question, Stills, even_frames, question
@@ -226,13 +228,15 @@ def test_qwen_input_equals_its_own_pipelines(width, height, count, grid, pixels)
     assert text.count("<|video_pad|>") >= 128 * count / 2
 
 
-def test_a_vlm_that_cannot_be_loaded_again_is_tried_once(qwen_folder, monkeypatch):
-    model, tries = LocalVLM(str(qwen_folder), 64, CPU), []
-    monkeypatch.setattr(model.maker, "from_pretrained", lambda *_, **__: tries.append(1) or 1 / 0)
-    for _ in range(3):
-        with pytest.raises(Refusal, match="cannot be had"):
-            model.ask(footage(), QUESTIONS)
-    assert tries == [1]
+def test_running_out_of_memory_while_loading_is_no_answer_and_may_pass(qwen_folder, monkeypatch):
+    backend = Backend(*tiny(vlm=str(qwen_folder))[1:], CPU)
+    with monkeypatch.context() as patch, pytest.raises(Failure, match="out of memory") as raised:
+        patch.setattr(
+            backend.model.maker, "from_pretrained", Mock(side_effect=torch.OutOfMemoryError)
+        )
+        backend.ask(footage(), QUESTIONS)
+    assert raised.value.kind is Kind.TRY_AGAIN
+    assert sum(backend.ask(footage(), QUESTIONS)[0]) == approx(1)
 
 
 def test_a_mixture_of_experts_is_qwen_too(qwen_folder, tmp_path):

@@ -1,32 +1,53 @@
 """A VLM behind a model server: its dialects, its failures, and its secrets."""
 
 import base64
-import json
 import math
+import time
 from contextlib import nullcontext
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import grpc
 import pytest
 from helpers import TINY, model_server, serving, table, tiny
 from pytest import approx
-from test_vlm import CLASSES, QUESTIONS, footage
+from test_vlm import QUESTIONS, footage
 
+from fedgate import vlm
 from fedgate.beyond.precision import CPU
-from fedgate.config import Refusal
+from fedgate.config import Policy, Refusal
 from fedgate.experiment import answers, run
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import wire
+from fedgate.runtime import vlm_remote, vlm_reply
 from fedgate.runtime.vlm_backend import Backend
-from fedgate.runtime.vlm_failure import Failure
-from fedgate.runtime.vlm_remote import RemoteVLM
+from fedgate.runtime.vlm_failure import Failure, Kind
 
 
 def backend(url, **settings):
     return Backend(*tiny(vlm=url, **settings)[1:], CPU)
 
 
-def read(choice):
-    return RemoteVLM("http://127.0.0.1", None).read(choice, CLASSES[:-1])
+def read(choice, question=QUESTIONS[0]):
+    return vlm_reply.probabilities(choice, question.options)
+
+
+def run_vlm(scenes, out, url, **changes):
+    given = TINY | {"data": scenes.data, "cache": scenes.cache, "out": out, "vlm": url}
+    run.run(given.pop("preset"), given | {"systems": "vlm"} | changes)
+
+
+def labels(out):
+    return [row["predicted"] for row in table(out / "predictions/vlm.csv")]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that FedGate waits for a model server, which then take no time."""
+    seconds = []
+    clock = SimpleNamespace(sleep=seconds.append, time=time.time, monotonic=time.monotonic)
+    monkeypatch.setattr(vlm_remote, "time", clock)
+    return seconds
 
 
 def says(text):
@@ -43,7 +64,7 @@ def test_answers_are_kept_by_frames_prompt_and_model(tmp_path):
             return len(http.requests) - before
 
         assert [asks(footage()), asks(footage())] == [1, 0]
-        next(tmp_path.glob("cache/*")).write_text("[0.0, 0")  # cut off
+        next(tmp_path.glob("cache/[!t]*")).write_text("[0.0, 0")  # cut off
         assert [asks(footage()), asks(footage(1)), asks(footage(), 0)] == [1, 1, 1]
         http.model = "another"
         assert asks(footage()) == 1
@@ -95,50 +116,19 @@ def test_a_server_with_no_model_yet_is_waited_for_and_a_bad_key_is_not(tmp_path)
 
 
 @pytest.mark.parametrize("key", ["sesame-key\r", ""])
-def test_no_failure_costs_the_report_or_gives_a_secret_away(
-    scenes, tmp_path, monkeypatch, capsys, key
-):
+def test_no_failure_gives_a_secret_away(scenes, tmp_path, monkeypatch, capsys, waits, key):
     monkeypatch.setenv("FEDGATE_VLM_KEY", key)
-    monkeypatch.setattr(answers, "WAITS", [0])
+    echo = "your secret is " + ("sesame-key, or sesame-password" if key else "sesame-password")
+    failures = [(code, {"error": echo}) for code in (503, 429, 400, 401, 404)]
+    failures += [says(echo), (200, {"x": echo})]
     with model_server() as http:
         url = http.url.replace("//", "//user:sesame-password@") + "?token=sesame-query"
-        echo = (
-            "your key is sesame-key, or sesame-password"
-            if key
-            else "your password is sesame-password"
-        )
-        failures = [(code, {"error": echo}) for code in (503, 429, 400, 401, 404)] + [
-            says(echo),
-            (200, {"x": echo}),
-        ]
-        # For 7 videos, 2 prompts each.
-        script = [
-            failures[0],
-            None,
-            None,
-            failures[1],
-            failures[1],
-            *failures[2:6],
-        ]
-        http.intervene = lambda request: not request["is_trial"] and script and script.pop(0)
-        given = TINY | {
-            "data": scenes.data,
-            "cache": scenes.cache,
-            "out": tmp_path,
-            "vlm": url,
-            "systems": "vlm",
-        }
-        run.run(given.pop("preset"), given)
-        assert [row["predicted"] for row in table(tmp_path / "predictions/vlm.csv")] == [
-            "Violence",
-            *[""] * 5,
-            "Violence",
-        ]
-        result = json.loads((tmp_path / "results.json").read_text())["systems"]["vlm"]
-        assert (result["no_label"], result["fnr"], result["recall"]["NormalVideos"]) == (5, 0, 0)
-        assert "no label for some videos: 5 in vlm" in (tmp_path / "report.md").read_text()
-        run.run("quick", given)
-        assert {row["predicted"] for row in table(tmp_path / "predictions/vlm.csv")} == {"Violence"}
+        for failure in failures:
+            http.intervene = lambda request, failure=failure: not request["is_trial"] and failure
+            try:
+                run_vlm(scenes, tmp_path, url)
+            except Refusal as refusal:
+                print(refusal)
         basic = "Basic " + base64.b64encode(b"user:sesame-password").decode()
         assert http.requests[0]["authorization"] == ("Bearer sesame-key" if key else basic)
 
@@ -149,7 +139,7 @@ def test_no_failure_costs_the_report_or_gives_a_secret_away(
                 http.intervene = lambda request, failure=failure: failure
                 with pytest.raises(grpc.RpcError) as error:
                     link.call("Classify", pb.Frames(**vars(footage())))
-                hub.service.backend.trial = ""
+                hub.service.backend.trial = []
                 heard += [error.value.details(), link.call("Describe", pb.Empty()).vlm_problem]
                 codes.add(error.value.code().name)
             http.shutdown(), http.server_close()
@@ -163,9 +153,98 @@ def test_no_failure_costs_the_report_or_gives_a_secret_away(
     assert "sesame" not in terminal and "is ***" in terminal
 
 
+@pytest.mark.parametrize("status", [400, 401, 429, 500])
+def test_a_fault_of_the_server_stops_the_run_and_a_rerun_goes_on(scenes, tmp_path, waits, status):
+    with model_server() as http:
+        http.intervene = lambda request: len(http.requests) > 6 and (status, {})
+        with pytest.raises(Refusal, match=f"HTTP {status}.*The same command goes on"):
+            run_vlm(scenes, tmp_path, http.url)
+        assert not (tmp_path / "predictions").exists()
+        http.intervene = lambda request: None
+        http.requests.clear()
+        run_vlm(scenes, tmp_path, http.url)
+    assert labels(tmp_path) == ["Violence"] * 7
+    assert len(http.requests) == 2 * 7 - 6  # two questions a video
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_asks(
+    scenes, tmp_path, waits, as_date
+):
+    with model_server() as http:
+        http.retry_after = formatdate(time.time() + 800, usegmt=True) if as_date else "800"
+        http.intervene = lambda request: len(http.requests) % 2 and (429, {})
+        run_vlm(scenes, tmp_path, http.url)
+    assert labels(tmp_path) == ["Violence"] * 7
+    assert len(waits) == 14 and all(100 < seconds <= 800 for seconds in waits)
+
+
+def test_a_wait_beyond_reason_stops_the_run_at_once(scenes, tmp_path, waits):
+    with model_server() as http, pytest.raises(Refusal, match="HTTP 429"):
+        http.retry_after = "86400"
+        http.intervene = lambda request: not request["is_trial"] and (429, {})
+        run_vlm(scenes, tmp_path, http.url)
+    assert not waits
+
+
+def test_no_class_for_the_extra_question_does_not_cost_the_answer(scenes, tmp_path):
+    def intervene(request):
+        has_normal = "NormalVideos" in request["messages"][0]["content"][-1]["text"]
+        return not request["is_trial"] and says("E" if has_normal else "None of these.")
+
+    with model_server() as http:
+        http.intervene = intervene
+        run_vlm(scenes, tmp_path, http.url)
+    assert labels(tmp_path) == ["NormalVideos"] * 7
+
+
+def test_an_answer_that_names_no_class_counts_as_wrong_and_is_asked_again(scenes, tmp_path):
+    with model_server() as http:
+        http.intervene = lambda request: len(http.requests) == 1 and says("Hm")
+        run_vlm(scenes, tmp_path, http.url)
+        assert labels(tmp_path) == ["", *["Violence"] * 6]
+        assert "named no class for 1 videos in vlm" in (tmp_path / "report.md").read_text()
+        run_vlm(scenes, tmp_path, http.url)
+    assert labels(tmp_path) == ["Violence"] * 7 and len(http.requests) == 15
+
+
+def test_a_slightly_other_trial_answer_keeps_the_stored_answers(tmp_path):
+    def requests_so_far(unlikely):
+        top = [{"token": "A", "logprob": -0.001}, {"token": "B", "logprob": unlikely}]
+        choice = {
+            "message": {"content": "A"},
+            "logprobs": {"content": [{"token": "A", "top_logprobs": top}]},
+        }
+        http.intervene = lambda request: (200, {"choices": [choice]})
+        answers.Answers([], tiny(vlm=http.url, out=tmp_path)).ask(footage(), QUESTIONS[:1])
+        return len(http.requests)
+
+    with model_server() as http:
+        assert list(map(requests_so_far, [-12.0, -12.125, -11.8, -6.0, -12.0])) == [1, 1, 1, 2, 2]
+
+
+def test_a_server_that_takes_no_images_is_refused():
+    with model_server() as http, pytest.raises(Failure, match="takes no images") as raised:
+        http.intervene = lambda request: len(request["messages"][0]["content"]) > 1 and (500, {})
+        backend(http.url).check()
+    assert raised.value.kind is Kind.THIS_SETUP
+
+
+def test_a_server_that_fails_on_everything_is_only_busy():
+    with model_server() as http, pytest.raises(Failure) as raised:
+        http.intervene = lambda request: (500, {})
+        backend(http.url).check()
+    assert raised.value.kind is Kind.TRY_AGAIN
+
+
+def test_the_server_says_which_classes_its_vlm_is_offered(tmp_path, capsys):
+    with model_server() as http, serving(tmp_path, vlm=http.url):
+        assert "chooses among Destruction, PropertyCrime," in capsys.readouterr().out
+
+
 def test_a_nan_log_probability_leaves_the_named_label():
     tokens = [{"token": "B", "top_logprobs": [{"token": "B", "logprob": math.nan}]}]
-    assert read({"message": {"content": "B"}, "logprobs": {"content": tokens}}) == [0, 1, 0, 0]
+    assert read({"message": {"content": "B"}, "logprobs": {"content": tokens}}) == [0, 1, 0, 0, 0]
 
 
 def test_option_orders_cancel_a_favourite_letter_and_the_vlm_may_clear(tmp_path):
@@ -202,6 +281,8 @@ def test_option_orders_cancel_a_favourite_letter_and_the_vlm_may_clear(tmp_path)
         '"C"',
         "C, Violence",
         '{"answer": "C"}',
+        '{"option": "C"}',
+        '{"choice": "C", "reason": "there is no fire"}',
         "<answer>C</answer>",
         "\\boxed{C}",
         "<|begin_of_box|>C<|end_of_box|>",
@@ -213,21 +294,67 @@ def test_option_orders_cancel_a_favourite_letter_and_the_vlm_may_clear(tmp_path)
     ],
 )
 def test_answers_that_name_a_class(text):
-    assert read({"message": {"content": text}}) == [0, 0, 1, 0]
+    assert read({"message": {"content": text}}) == [0, 0, 1, 0, 0]
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        *["", None, "A man walks by", "E", "I cannot tell.", "No violence here", "A or B", "Cars"],
+        "E",
+        "E. NormalVideos",
+        "NormalVideos",
+        "E. No incident is visible.",
+        "E. NormalVideos: there is no violence, and nothing burns.",
+        "Answer: E (no sign of an incident)",
+        "NormalVideos - it is not an incident",
+    ],
+)
+def test_answers_that_name_the_normal_class(text):
+    assert read({"message": {"content": text}}) == [0, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("form", ["{}", "{}.", "**{}**", "The answer is {}", "Answer:\n{}"])
+@pytest.mark.parametrize(
+    "descriptions",
+    [
+        tiny().policy.descriptions,
+        {
+            "Fight": "A fight, or not",
+            "Fight club": "B. is it a Fight?",
+            "No fight": "no Fight at all",
+        },
+    ],
+)
+def test_each_line_of_the_prompt_names_its_own_option(descriptions, form):
+    question = vlm.question(list(descriptions), Policy(descriptions))
+    option_lines = question.text.splitlines()[1:-1]
+    named = [vlm_reply.named_option(form.format(line), question.options) for line in option_lines]
+    assert named == list(range(len(descriptions)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *[
+            "",
+            None,
+            "A man walks by",
+            "F",
+            "Violence, Destruction",
+            "A? No.",
+            "I cannot tell.",
+            "No violence here",
+            "A or B",
+            "Cars",
+        ],
+        *["F", "Violence, Destruction", "A? No."],
         *["I would rule out option A.", "The answer is not A.", "Is the answer A?", "A, B"],
         *["A. Destruction does not fit.", "Answer: A\nWait, it is C.", "<think>The answer is A"],
         "A. Destruction\nB. PropertyCrime\nC. Violence\nD. RoadAccidents",
     ],
 )
 def test_answers_that_name_no_class(text):
-    with pytest.raises(Failure, match="names no class"):
-        read({"message": {"content": text}})
+    assert not any(read({"message": {"content": text}}))
 
 
 def test_log_probabilities_are_used():
@@ -239,17 +366,18 @@ def test_log_probabilities_are_used():
         "message": {"content": " B"},
         "logprobs": {"content": [{"token": " B", "top_logprobs": top}]},
     }
-    assert read(choice) == approx([0.25, 0.75, 0, 0])
+    assert read(choice) == approx([0.25, 0.75, 0, 0, 0])
 
 
-@pytest.mark.parametrize("context", [4096, 16384])
-def test_a_server_that_drops_frames_is_refused(context):
+@pytest.mark.parametrize("tokens_a_frame", [9, 128, 1000])
+@pytest.mark.parametrize("frames_that_fit", [1, 5, 7, 8])
+def test_a_server_that_drops_frames_is_refused(tokens_a_frame, frames_that_fit):
     def intervene(request):
         frames = len(request["messages"][0]["content"]) // 2
-        usage = {"prompt_tokens": 100 + 1000 * min(frames, context // 1000)}
-        return 200, says("C")[1] | {"usage": usage}
+        tokens = 124 + 8 * frames + tokens_a_frame * min(frames, frames_that_fit)
+        return 200, says("C")[1] | {"usage": {"prompt_tokens": tokens}}
 
-    with model_server() as http:
+    refused = pytest.raises(Refusal, match="drops frames")
+    with model_server() as http, refused if frames_that_fit < 8 else nullcontext():
         http.intervene = intervene
-        with pytest.raises(Refusal, match="drops frames") if context == 4096 else nullcontext():
-            assert backend(http.url, vlm_frames=8).check()
+        assert backend(http.url, vlm_frames=8).check()

@@ -1,0 +1,59 @@
+"""A model server's reply to the option that it names. A reply that is unclear names none."""
+
+import math
+import re
+from string import ascii_uppercase as LETTERS
+
+# What may come before the answer: the start of the reply, or words such as "the answer is".
+LEAD = r"""(?ix: \A\W*(option\W+)?
+    | [^.\n]* (answer | _box | boxed | (option|choice)\ is | "(option|choice|letter|class|label)")
+      (\ is)? \W* (option\W*)? )"""
+DOUBT = r"(?i)\b(no|not|never|cannot|unlikely|least|wrong|incorrect|out|if|whether)\b|n't|\?"
+DENIAL = r"(?i)\b(no|not|without|nothing)\b[^.\n]*"
+
+
+def named_option(reply: str, options: dict[str, str]) -> int | None:
+    """The option that a reply begins with or calls the answer, unless it doubts it or names another."""
+    reply = reply.rpartition("</think>")[2].partition("<think>")[0].strip()
+    for name, description in options.items():  # our own words may hold a "no", or a class's name
+        reply = re.sub(re.escape(f"{name}: {description}"), name, reply, flags=re.IGNORECASE)
+    # In "A man walks", A is no option.
+    letters = [rf"\b(?![AI] [a-z]){letter}\b" for letter in LETTERS[: len(options)]]
+    names = [rf"\b(?i:{re.escape(name)})\b" for name in options]
+    for number, (letter, name) in enumerate(zip(letters, names, strict=True)):
+        answer = rf"(?:{letter}\W*{name}|{letter}(?!\W*{name})|{name})(?! *\w)"
+        other_letters = [other for other in letters if other != letter]
+        other_names = [other for other in names if other != name]
+        for match in re.finditer(rf"(?P<lead>{LEAD}){answer}", reply):
+            rest = reply[match.end() :]
+            clause = re.split(r"[.,:;(\n]| [-–—] ", rest)[0]  # what follows it is an explanation
+            has_doubt = re.search(DOUBT, f"{match['lead']} {clause}")
+            has_other_letter = any(re.search(other, rest) for other in other_letters)
+            # "There is no violence" does not name the class Violence.
+            has_other_name = any(
+                re.search(other, re.sub(DENIAL, "", rest)) for other in other_names
+            )
+            if not (has_doubt or has_other_letter or has_other_name):
+                return number
+    return None
+
+
+def probabilities(choice: dict, options: dict[str, str]) -> list[float]:
+    """From the log-probabilities at the answer's letter. Without them, the named option gets 1.
+
+    All are 0 if the reply names no option.
+    """
+    named = named_option(choice["message"]["content"] or "", options)
+    if named is None:
+        return [0.0] * len(options)
+    tokens = (choice.get("logprobs") or {}).get("content") or []
+    at_letter = [token for token in tokens if token["token"].strip() == LETTERS[named]]
+    alternatives = at_letter[-1].get("top_logprobs") if at_letter else None
+    mass = dict.fromkeys(LETTERS[: len(options)], 0.0)
+    for other in alternatives or []:
+        if other["token"].strip() in mass and other["logprob"] is not None:
+            mass[other["token"].strip()] += math.exp(other["logprob"])
+    total = sum(mass.values())
+    if 0 < total < math.inf:
+        return [p / total for p in mass.values()]
+    return [float(number == named) for number in range(len(options))]
