@@ -3,8 +3,6 @@
 A window is the run of frames that a clip is taken from: 39 for 20 frames at stride 2.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 import torch
 from numpy import ndarray
@@ -56,14 +54,12 @@ def to_input(
         return x
     x = x.permute(0, 1, 4, 2, 3) / 255  # (B, T, 3, 64, 64)
     if recipe.motion or recipe.augment or recipe.jitter:  # additions
-        return resize(augment.vary(x, recipe, rng), recipe.size)
+        return torch.cat([resize(part, recipe.size) for part in augment.vary(x, recipe, rng)])
     return resize(2 * x - 1, recipe.size)
 
 
-def resize(clips: Iterable[Tensor], size: int) -> Tensor:
-    resized = []
-    for clip in clips:  # (T, 3, 64, 64)
-        clip = clip.contiguous()  # planes of one colour are resized twice as fast
-        clip = F.interpolate(clip, size, mode="bilinear", antialias=size < clip.shape[-1])
-        resized.append(clip.permute(0, 2, 3, 1))  # (T, size, size, 3): channels-last in memory
-    return torch.stack(resized).permute(0, 4, 1, 2, 3)
+def resize(x: Tensor, size: int) -> Tensor:  # (B, T, 3, 64, 64) -> (B, 3, T, size, size)
+    frames = x.flatten(0, 1).contiguous()  # planes of one colour are resized twice as fast
+    frames = F.interpolate(frames, size, mode="bilinear", antialias=size < x.shape[-1])
+    frames = frames.contiguous(memory_format=torch.channels_last)  # (B * T, 3, size, size)
+    return frames.unflatten(0, x.shape[:2]).transpose(1, 2)

@@ -28,7 +28,11 @@ set_up() {
     if [ -e "$venv/unfinished" ]; then rm -rf "$venv"; fi
     mkdir -p "$venv"
     touch "$venv/unfinished"
-    [ -x "$python" ] || "$base" -m venv "$venv"
+    # Colab's and Debian's Python may lack ensurepip. Their own pip can then install the new one.
+    if [ ! -x "$python" ] && ! "$base" -m venv "$venv" >/dev/null 2>&1; then
+        { "$base" -m venv --without-pip "$venv" && "$base" -m pip --python "$python" install --quiet pip; } ||
+            { echo "error: $base can make no environment with pip: install python3-venv" >&2; exit 1; }
+    fi
     "$python" -c '
 import sys, tomllib
 with open(sys.argv[1], "rb") as file:

@@ -11,11 +11,10 @@ from tqdm import tqdm
 
 from . import clips
 from .beyond.precision import Hardware
+from .beyond.speed import scoring_batch
 from .config import ANOMALY, NORMAL, Recipe
 from .model import for_scoring
 from .partition import Video
-
-MAX_BATCH = 8  # windows that are scored at once, and so held in memory
 
 
 def logits_of(model: nn.Module, pixels: ndarray, recipe: Recipe, hardware: Hardware) -> ndarray:
@@ -30,7 +29,7 @@ def score_video(model: nn.Module, frames: ndarray, recipe: Recipe, hardware: Har
     """(N, 64, 64, 3) uint8 -> (W, C)."""
     windows = clips.all_windows(len(frames), recipe)
     chosen = np.array([clips.positions(len(frames), one.start, recipe) for one in windows])
-    size = min(recipe.batch, MAX_BATCH)
+    size = scoring_batch(recipe, hardware.device)
     batches = np.split(chosen, range(size, len(chosen), size))  # each (B, T)
     return np.concatenate([logits_of(model, frames[batch], recipe, hardware) for batch in batches])
 

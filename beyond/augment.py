@@ -9,11 +9,16 @@ from ..config import Recipe
 
 
 def vary(x: Tensor, recipe: Recipe, rng: Generator | None) -> list[Tensor]:
-    """(B, T, 3, 64, 64) from 0 to 1 -> B clips around 0. Only training passes `rng`."""
+    """(B, T, 3, 64, 64) from 0 to 1 -> batches around 0, one for each size of crop.
+
+    Only training passes `rng`.
+    """
     if rng and recipe.jitter:
         x = torch.stack([jitter(clip, rng) for clip in x])
     x = motion(x) if recipe.motion else 2 * x - 1
-    return [crop_and_mirror(clip, rng) if rng and recipe.augment else clip for clip in x]
+    if rng and recipe.augment:
+        return [crop_and_mirror(clip, rng)[None] for clip in x]
+    return [x]
 
 
 def motion(x: Tensor) -> Tensor:  # (B, T, ...) -> (B, T - 1, ...)

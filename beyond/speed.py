@@ -4,6 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..config import Recipe
+
+SMALL_BATCH = 8  # windows, where memory matters more than the number of calls
+
+
+def scoring_batch(recipe: Recipe, device: torch.device) -> int:
+    """The windows that are scored at once. With few, a GPU would wait for Python."""
+    if device.type == "cpu":
+        return min(recipe.batch, SMALL_BATCH)
+    return min(8 * recipe.batch, 32)
+
 
 def max_pool(x: Tensor, sizes: tuple[int, int, int]) -> Tensor:  # (B, C, T, H, W)
     """F.max_pool3d, by 1 or 2 an axis. That also finds indices, which only a gradient needs."""

@@ -28,7 +28,7 @@ from fedgate.experiment.compare import compare
 from fedgate.experiment.predictions import read_columns
 from fedgate.footage.dataset import class_of
 from fedgate.partition import Video, class_counts
-from fedgate.runtime import command
+from fedgate.runtime import command, processes
 from fedgate.runtime.settings import configure
 from fedgate.runtime.storage import read_text
 from fedgate.systems import Answer, SecondStage
@@ -215,5 +215,6 @@ if __name__ == "__main__":
         setting = copy(command.FLAGS[name])
         setting.default = SETTINGS.get(name, setting.default)
         command.add_flag(parser, setting)
+    processes.tune()
     with command.one_line_errors():
         run(**vars(parser.parse_args()))

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from ..footage.listing import Source
 from ..footage.names import Found
 from ..footage.reader import Reading, every_sample
 from ..partition import Video
-from ..runtime import machine, storage
+from ..runtime import machine, provenance, storage
 from ..runtime.settings import Settings
 from ..runtime.vlm_backend import Backend
 from ..runtime.vlm_failure import Failure
@@ -42,8 +41,7 @@ class Answers:
         self.set_waits(WAITS[:3])  # a server that is not there at the start is soon refused
         identity = self.backend.check()
         self.set_waits(WAITS)
-        files = [Path(vlm.__file__), *sorted(Path(machine.__file__).parent.glob("vlm_*.py"))]
-        code = [file.read_bytes() for file in files]
+        code = provenance.code_hash(provenance.ANSWERS)
         self.origin = storage.fingerprint(identity, self.first_trial(identity), code)
         self.backend.model.release()  # training may need the memory
 

@@ -11,11 +11,11 @@ from ..config import ADDED_SYSTEMS, SYSTEMS, Refusal, System
 from ..model import BACKBONE, Network
 from ..partition import Video
 from ..routing import Rules
-from ..runtime import machine, models, storage
+from ..runtime import machine, models, provenance, storage
 from ..runtime.models import SavedModel
 from ..runtime.settings import Options, Settings, values_of
 from ..systems import SecondStage, Tested, TestSet
-from . import deal, folder, predictions, provenance, report
+from . import deal, folder, predictions, report
 from .folder import Job, Run
 from .fused import fused
 from .trainings import Training, print_estimate

@@ -1,6 +1,5 @@
 """A federation over real gRPC on loopback: the server in this process, and a process for each site."""
 
-import sys
 import threading
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
@@ -11,10 +10,9 @@ from tqdm import tqdm
 from ..config import Refusal
 from ..nodes import client
 from ..nodes.server import Server
-from ..runtime import processes
+from ..runtime import command, processes
 from ..runtime.models import Declaration
 from ..runtime.settings import Options, Settings
-from ..runtime.terminal import printable
 
 
 def run_site(name: str, address: str, options: Options) -> None:
@@ -22,11 +20,9 @@ def run_site(name: str, address: str, options: Options) -> None:
     processes.tune()
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process leaves behind
     key, videos = options.out / f"keys/{name}.pem", options.out / f"{name}.txt"
-    try:
-        with redirect_stdout(None):  # the server tells the story
-            client.run(replace(options, server=address, key=key, videos=videos))
-    except (Refusal, OSError) as error:
-        sys.exit(printable(f"{name}: error: {error}"))
+    # The server prints the progress.
+    with command.one_line_errors(f"{name}: error"), redirect_stdout(None):
+        client.run(replace(options, server=address, key=key, videos=videos))
 
 
 def federate(settings: Settings, plan: dict[int, Declaration]) -> None:

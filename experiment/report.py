@@ -36,9 +36,14 @@ def warnings(results: Results) -> list[str]:
 def pictures(results: Results, run: folder.Run | None, out: Path) -> list[str]:
     if not importlib.util.find_spec("matplotlib"):
         return ["Figures need the plots extra: `pip install '.[plots]'`, then `--role report`."]
-    from . import figures
+    try:
+        from . import figures
 
-    return [f"![{name}](figures/{name}.png)" for name in figures.draw(results, run, out)]
+        return [f"![{name}](figures/{name}.png)" for name in figures.draw(results, run, out)]
+    except Exception as error:  # matplotlib raises many kinds, and none may cost the report
+        problem = f"The plots could not be drawn: {error!r}. `--role report` tries again."
+        say(problem)
+        return [tables.markdown(problem)]
 
 
 def print_summary(results: Results) -> None:

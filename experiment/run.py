@@ -49,11 +49,10 @@ def run(preset: str, given: dict[str, Any]) -> None:
         )
         given = given | {"classes": synthetic.CLASSES_FILE}
     recipe, policy, options = own_settings(preset, given)
-    hardware = machine.hardware(options)
-    print(f"running on {hardware}")
+    print(f"running on {machine.hardware(options)}")
     with storage.exclusive(options.out):
         data = options.data or synthetic.write(options.out / "demo-data")
-        own = replace(options, data=data, device=str(hardware.device))
+        own = replace(options, data=data)
         from_footage(data, Settings(recipe, policy, own), str(data) if options.data else None)
 
 
@@ -79,7 +78,8 @@ def from_footage(data: Path, settings: Settings, title: str | None) -> None:
     chosen = compare.choose_systems(options).values()
     vlm = Answers(held_out, settings) if any(system.uses_vlm for system in chosen) else None
     decoded = {
-        video.name: video for video in cache.build(pool + held_out, recipe.fps, options.cache, note)
+        video.name: video
+        for video in cache.build(pool + held_out, recipe.fps, options.cache, note, options.threads)
     }
 
     def readable(videos: Sequence[Labelled]) -> list:

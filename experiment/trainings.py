@@ -1,10 +1,8 @@
 """One training of an experiment, done once: its folder is named after its settings, data and code."""
 
-import json
 import math
 import timeit
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from functools import cached_property
@@ -20,10 +18,10 @@ from ..nodes import quality
 from ..nodes.federation import Federation, LocalSites
 from ..nodes.site import Site, declare
 from ..partition import Video
-from ..runtime import machine, models, storage
+from ..runtime import machine, models, provenance, storage
 from ..runtime.models import Checkpoint, Declaration, SavedModel
-from ..runtime.settings import Settings, differences, require_same
-from . import deal, launch, provenance
+from ..runtime.settings import Settings, require_same
+from . import deal, launch
 
 
 @dataclass(frozen=True)
@@ -41,16 +39,6 @@ class Training:
     def declared(self) -> dict[int, Declaration]:
         return {n: declare(videos, self.recipe) for n, videos in enumerate(self.videos)}
 
-    @cached_property
-    def origin(self) -> dict:
-        """All that its weights follow from. It is kept in the folder, as origin.json."""
-        return {
-            "recipe": asdict(self.recipe) | {"segment": None},  # which is screening's
-            "data": [site.data for site in self.declared.values()],
-            "precision": self.settings.options.precision,
-            "code": provenance.training_code() | {"network": str(self.network(2))},
-        }
-
     @property
     def is_given(self) -> bool:
         return self.name.startswith("f-") and bool(self.settings.options.trained)
@@ -60,7 +48,15 @@ class Training:
         options = self.settings.options
         if self.is_given and options.trained:
             return options.trained / self.recipe.task
-        return options.out / "models" / f"{self.name}-{storage.fingerprint(self.origin)[:12]}"
+        network = self.network(2)
+        origin = storage.fingerprint(  # all that the weights follow from
+            asdict(self.recipe) | {"segment": None},  # which is screening's
+            [site.data for site in self.declared.values()],
+            options.precision,
+            str(network),
+            provenance.code_hash(provenance.WEIGHTS, "__main__", type(network).__module__),
+        )
+        return options.out / "models" / f"{self.name}-{origin[:12]}"
 
     def trained(self) -> Checkpoint | None:
         """Its checkpoint, if that has all rounds. One from --trained must be what this run would train."""
@@ -84,10 +80,9 @@ class Training:
 
     def run(self) -> tuple[Checkpoint, SavedModel]:
         checkpoint = self.trained()
-        state = "already trained" if checkpoint else self.why()
+        state = "already trained" if checkpoint else "training"
         print(f"\n{self.folder.name}, seed {self.recipe.seed}: {state}")
         if not checkpoint or not checkpoint.finished:
-            storage.write(self.folder / "origin.json", storage.as_json(self.origin))
             self.fit()
             checkpoint = models.read_checkpoint(self.folder / models.CHECKPOINT)
         saved = checkpoint.model()
@@ -96,31 +91,6 @@ class Training:
             storage.write(self.folder / models.MODEL, saved.pack())
         return checkpoint, saved
 
-    def why(self) -> str:
-        """Why the nearest earlier model of this name and seed does not serve."""
-        changes = {}
-        for folder in sorted(self.folder.parent.glob(f"{self.name}-*")):
-            changes[folder.name] = ["code that it did not record"]
-            with suppress(OSError, ValueError, LookupError):
-                changes[folder.name] = self.changes_from(
-                    json.loads((folder / "origin.json").read_bytes())
-                )
-        rivals = [name for name in changes if "--seed" not in str(changes[name])]
-        if not rivals or self.folder.name in rivals:
-            return "training"
-        nearest = min(rivals, key=lambda name: len(changes[name]))
-        return f"training again: {nearest} stays, but it had {'; '.join(changes[nearest])}"
-
-    def changes_from(self, theirs: dict) -> list[str]:
-        ours = self.origin
-        files = sorted({name for name, _ in theirs["code"].items() ^ ours["code"].items()})
-        return [
-            *differences(theirs["recipe"], ours["recipe"]),
-            *["other videos"] * (theirs["data"] != ours["data"]),
-            *[f"--precision {theirs['precision']}"] * (theirs["precision"] != ours["precision"]),
-            *(f"another {name}" for name in files[:5]),
-        ]
-
     def fit(self) -> None:
         recipe, policy, options = self.settings
         is_federated = self.name.startswith("f-")
@@ -128,6 +98,7 @@ class Training:
         if is_federated:
             deal.write_sites(self.videos, recipe.classes, self.folder)
         if is_federated and not options.in_process:
+            machine.release_gpu_memory()  # the sites' processes need it
             return launch.federate(
                 Settings(recipe, policy, replace(options, out=self.folder)), self.declared
             )

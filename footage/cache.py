@@ -1,7 +1,7 @@
 """Videos decoded once into uint8 files, and read back through a memory map.
 
 A file holds the frames, (N, 64, 64, 3), then a `Label` as JSON, then the length of that as 8 digits.
-Its name follows from all of the source's files and from the code in this folder.
+Its name follows from all of the source's files and from the code that decodes them.
 """
 
 import hashlib
@@ -17,16 +17,20 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from ..config import Refusal
+from ..config import MAX_VLM_SIZE, Refusal
 from ..partition import Video
-from ..runtime import processes, storage
+from ..runtime import processes, provenance, storage
 from ..runtime.terminal import Note, say
 from .account import Spans, total
 from .listing import Source
 from .names import Found
 from .reader import SIDE, Reading
 
-CODE = storage.fingerprint(sorted(file.read_bytes() for file in Path(__file__).parent.glob("*.py")))
+CODE = (
+    provenance.code_hash(provenance.FRAMES),
+    MAX_VLM_SIZE,
+)  # which large frames are first scaled to
+DAY = 24 * 3600
 
 
 class Label(NamedTuple):
@@ -44,7 +48,7 @@ def file_name(source: Source, fps: float) -> str:
 def decode(source: Source, fps: float, file: Path) -> Label:
     reading = Reading(source, fps)
     account, digest = reading.account, hashlib.sha256()
-    with storage.atomic(file) as out:
+    with storage.atomic(file, private=True) as out:
         for shot in reading.shots():
             out.write(shot.small.tobytes() * shot.times)
             digest.update(shot.small.tobytes() * shot.times)
@@ -70,6 +74,16 @@ def read_frames(file: Path, frames: int) -> np.ndarray:  # (N, 64, 64, 3) uint8
     return np.asarray(np.memmap(str(file), np.uint8, "r", shape=(frames, SIDE, SIDE, 3)))
 
 
+def frames_of(source: Source, fps: float, file: Path, label: Label) -> np.ndarray:
+    """Decodes the video again if its entry was deleted in mid-run."""
+    with suppress(FileNotFoundError):
+        return read_frames(file, label.frames)
+    if decode(source, fps, file).digest != label.digest:
+        file.unlink()
+        raise Refusal(f"{source.path} has changed since this run began: run it again")
+    return read_frames(file, label.frames)
+
+
 def read_label(file: Path, is_wanted: bool = True) -> Label | None:
     """None if the file is missing, if a wanted one is damaged, or if another's footage has changed."""
     with suppress(OSError, ValueError, TypeError), open(file, "rb") as opened:
@@ -81,19 +95,22 @@ def read_label(file: Path, is_wanted: bool = True) -> Label | None:
         if not is_wanted:
             return label if file.name == file_name(Source(Path(path), images), fps) else None
         if hashlib.sha256(read_frames(file, label.frames).data).hexdigest() == label.digest:
+            with suppress(OSError):  # the cache may be read-only
+                file.touch()  # tells `prune` in other jobs that it is in use
             return label
     return None
 
 
 def prune(folder: Path, wanted: set[Path]) -> None:
-    """Frames of footage that was deleted or changed do not stay behind, nor do half-written ones."""
+    """Frames of footage that was deleted or changed do not stay behind, nor do half-written ones.
+
+    What was used within a day stays: it may belong to a job whose footage this machine cannot see.
+    """
     for file in set(folder.iterdir()) - wanted:
         with suppress(OSError):  # another site may be pruning too
-            is_stale = file.match("[0-9a-f]" * 32 + ".u8") and not read_label(file, is_wanted=False)
-            is_left_over = (
-                file.match(f"{storage.PARTIAL}*") and file.stat().st_mtime < time.time() - 3600
-            )
-            if is_stale or is_left_over:
+            is_ours = file.match("[0-9a-f]" * 32 + ".u8") or file.match(f"{storage.PARTIAL}*")
+            is_idle = file.stat().st_mtime < time.time() - DAY
+            if is_ours and is_idle and not read_label(file, is_wanted=False):
                 file.unlink()
 
 
@@ -104,17 +121,20 @@ def seconds_at(frame: int, fps: float, gaps: Spans) -> float:
     return seconds
 
 
-def build(videos: list[Found], fps: float, folder: Path, note: Note = say) -> list[Video]:
-    """Decode, on all cores, what the cache does not hold whole.
+def build(
+    videos: list[Found], fps: float, folder: Path, note: Note = say, threads: int | None = None
+) -> list[Video]:
+    """Decode, in parallel, what the cache does not hold whole.
 
     A damaged video is left out. A fault of the disk or the share stops the run.
     """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     files = [folder / file_name(video.source, fps) for video in videos]
     prune(folder, set(files))
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        labels = list(threads.map(read_label, files))
-    with processes.pool() as pool:
+    cores = threads or processes.cores()
+    with ThreadPoolExecutor(cores) as readers:
+        labels = list(readers.map(read_label, files))
+    with processes.pool(cores) as pool:
         jobs = {
             n: pool.submit(decode, videos[n].source, fps, files[n])
             for n, label in enumerate(labels)
@@ -135,7 +155,7 @@ def build(videos: list[Found], fps: float, folder: Path, note: Note = say) -> li
                     name=video.name,
                     label=video.label,
                     unit=video.unit,
-                    frames=partial(read_frames, file, label.frames),
+                    frames=partial(frames_of, video.source, fps, file, label),
                     seconds=partial(seconds_at, fps=fps, gaps=label.gaps),
                     digest=label.digest,
                     path=str(video.source.path),

@@ -1,6 +1,6 @@
 """What the server checks before a site's answer may count. Each check raises a Refusal.
 
-They guard against accidents. A dishonest site can still poison the model from within their bounds.
+They guard against accidents. A dishonest site can still poison the model.
 """
 
 import math
@@ -41,19 +41,6 @@ def tensors(reply: pb.Reply, like: Weights) -> Weights:
         if not torch.isfinite(values.sum() + reply.loss):
             raise Refusal(f"NaN or infinity in {name} or its loss, perhaps from too high an --lr")
     return found
-
-
-def within_reach(weights: Weights, start: Weights, steps: int, lr: float) -> None:
-    """`start` holds the parameters that the site was given."""
-    # Whatever the gradients, a step of Adam moves a weight by under 7.3 times the learning rate,
-    # and rounding can at most double that.
-    reach = 20 * lr * steps
-    for name in start:
-        least, most = torch.aminmax(weights[name] - start[name])
-        if max(-least, most) > reach:
-            raise Refusal(
-                f"a change of {max(-least, most):.3g} in {name}, where training can make {reach:.3g}"
-            )
 
 
 def validation(site: int, reply: pb.Reply) -> list[Validated]:

@@ -47,7 +47,7 @@ def own_videos(data: Path, recipe: Recipe, options: Options) -> list[Video]:
     test = [video for video in found if video.split == "test"]
     rest = [video for video in found if video.split != "test"]
     mine = names.named_in(options.videos, found) if options.videos else rest
-    videos = cache.build(mine, recipe.fps, options.cache)
+    videos = cache.build(mine, recipe.fps, options.cache, threads=options.threads)
     dataset.print_found({"train": videos, "test": test}, recipe.classes)
     if not videos:
         raise Refusal(f"this site has no training videos in {options.videos or data}: add some")

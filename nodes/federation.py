@@ -41,7 +41,7 @@ class Federation:
     checkpoint: Checkpoint  # the latest
     file: Path  # where it is kept
     sites: Hub | LocalSites
-    model: nn.Module  # says which of the weights are parameters
+    model: nn.Module  # tells --refit which layer is the last
     # Of the weights that were last handed out, so it needs no transfer of its own.
     validation_loss: float = math.nan
 
@@ -55,13 +55,9 @@ class Federation:
 
     def updates(self, round_: int, weights: Weights) -> list[fedavg.Update]:
         recipe = self.checkpoint.recipe
-        parameters = {name: weights[name] for name, _ in self.model.named_parameters()}
 
         def read(site: int, reply: pb.Reply) -> fedavg.Update:
             trained = checks.tensors(reply, weights)
-            # Adam's steps at all sites so far, since a method may keep some weights at their site.
-            steps = (round_ + 1) * recipe.epochs * math.ceil(sum(task.counts) / recipe.batch)
-            checks.within_reach(trained, parameters, steps, recipe.lr)
             examples = sum(self.sites.declared[site].counts)
             return fedavg.Update(site, trained, examples, reply.loss)
 

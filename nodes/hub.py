@@ -27,6 +27,7 @@ class Hub:
         self.has_begun = bool(declared)  # until then, a site's data may change
         self.holders: dict[int, str] = {}  # the process that holds each site's key
         self.heard = dict.fromkeys(range(recipe.clients), -math.inf)  # the time of its latest pulse
+        self.first_asked: dict[str, float] = {}  # by each process that waits for a key
         self.task = pb.Task()
         self.read: Read = lambda site, reply: None
         self.answers: dict[int, Any] = {}
@@ -92,8 +93,9 @@ class Hub:
 
     def next_task(self, site: int, reply: pb.Reply) -> pb.Task:
         """Take the site's answer, and give it the task that it has not answered yet, if any."""
-        if self.holders.get(site) != reply.join.process:
-            self.admit(site, reply.join)
+        if self.holders.get(site) != reply.join.process and not self.admit(site, reply.join):
+            time.sleep(1)  # before the site asks again
+            return pb.Task(title="waiting to see whether the last process with this key has ended")
         with self.changed:
             self.changed.wait_for(lambda: self.task.id or not reply.task, 1)  # as after a restart
             task_id, read, answers = self.task.id, self.read, self.answers
@@ -113,31 +115,30 @@ class Hub:
     def awaits(self, site: int) -> bool:
         return bool(self.task.id) and site not in self.answers
 
-    def admit(self, site: int, join: pb.Join) -> None:
+    def admit(self, site: int, join: pb.Join) -> bool:
+        """False while it is unclear whether the previous holder of this key is alive."""
         declaration = checks.declaration(join, self.recipe)
-        # A holder of this key that was killed falls silent. One that outlasts that is alive.
-        time.sleep(max(0, self.heard[site] + wire.SILENCE_SECONDS - time.monotonic()))
         with self.changed:
             known = self.declared.get(site, declaration)
-            if self.state(site) == "at work" and self.holders[site] != join.process:
-                raise Refusal(
-                    "its key is in use by another running process: give each site its own"
-                )
             if self.has_begun and known.binds and known != declaration:
                 raise Refusal(
                     "its data has changed since it joined: restore it, or use another --out"
                 )
+            if self.state(site) == "at work" and self.holders[site] != join.process:
+                asked = self.first_asked.setdefault(join.process, time.monotonic())
+                if self.heard[site] < asked + 3 * wire.PULSE_SECONDS:
+                    return False
+                raise Refusal(
+                    "its key is in use by another running process: give each site its own"
+                )
+            self.first_asked.clear()  # whoever still waits, waits for this new holder
             self.holders[site] = join.process
             self.heard[site] = time.monotonic()
             self.declared[site] = declaration
             self.task.counts[:] = total_counts(self.declared)  # a newcomer's classes count too
             say(f"site-{site} joined with {sum(declaration.counts)} training videos")
-            for other, theirs in self.declared.items():
-                if other != site and theirs.data == declaration.data:
-                    say(
-                        f"site-{site} has the same footage as site-{other}: for the threshold it counts once"
-                    )
             self.changed.notify_all()
+            return True
 
     def hear(self, site: int, process: str) -> None:
         if self.holders.get(site) == process:

@@ -76,12 +76,13 @@ class Server:
 def own_settings(preset: str, given: dict[str, Any]) -> Settings:
     """A run that has begun keeps its settings, whatever its preset means today."""
     out, stored = given["out"], models.stored_settings(given["out"])
-    plain = configure(preset, **given)
     settings = configure(preset, stored, **given)
     require_same(
         out, stored, values_of(settings.recipe), free=["segment", *asdict(settings.policy)]
     )
-    kept = differences(values_of(*settings[:2]), values_of(*plain[:2]))
+    usual = values_of(*configure(preset)[:2])
+    replaced = {*given, "folders", "descriptions"} if "classes" in given else given
+    kept = differences({name: stored[name] for name in stored if name not in replaced}, usual)
     if kept:
         say(f"{out} keeps its own settings: {'; '.join(kept)}")
     return settings

@@ -7,6 +7,7 @@ import numpy as np
 from .. import clips, fedavg, gate, partition, refit, train
 from ..beyond import conformal
 from ..beyond.precision import Hardware
+from ..beyond.speed import SMALL_BATCH
 from ..config import Recipe
 from ..model import BACKBONE, Network, Weights, new_model
 from ..partition import Video
@@ -63,7 +64,7 @@ class Site:
         """Take on these weights, and sum their plain cross-entropy on the middle clip of each video."""
         self.model.load_state_dict(weights)
         total = 0.0
-        size = max(self.recipe.batch, gate.MAX_BATCH)
+        size = max(self.recipe.batch, SMALL_BATCH)
         for first in range(0, len(self.validation), size):
             videos = self.validation[first : first + size]
             pixels = np.stack([clips.middle_clip(video.frames(), self.recipe) for video in videos])

@@ -39,7 +39,7 @@ def issue(folder: Path, clients: int) -> None:
     for name in ["server"] + [f"site-{n}" for n in range(clients)]:
         if not (folder / f"{name}.pem").exists():
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                storage.write(folder / f"{name}.pem", make(name, Path(scratch)))
+                storage.write(folder / f"{name}.pem", make(name, Path(scratch)), private=True)
 
 
 def make(name: str, scratch: Path) -> bytes:
@@ -71,15 +71,18 @@ def read(path: Path, parts: int) -> list[bytes]:
         raise Refusal(
             f"there is no key file {path}: copy this site's site-<n>.pem from the server's keys folder"
         )
-    blocks = re.findall(rb"-----BEGIN .+?-----END [A-Z ]+-----", path.read_bytes(), re.DOTALL)
+    blocks = re.findall(
+        rb"(-----BEGIN [A-Z ]+-----)([^-]+)(-----END [A-Z ]+-----)", path.read_bytes()
+    )
     if len(blocks) != parts:
         raise Refusal(
             f"{path} is not a key file for this role: copy it again from the server's keys folder"
         )
-    return [block + b"\n" for block in blocks]
+    # A key that was pasted may be indented, or have lost its line breaks.
+    return [b"\n".join([begin, *body.split(), end, b""]) for begin, body, end in blocks]
 
 
-def of_site(given: Path | None) -> list[bytes]:
+def site_file(given: Path | None) -> Path:
     found = [given] if given else sorted(Path().glob("site-*.pem"))
     if not found:
         raise Refusal(
@@ -87,4 +90,8 @@ def of_site(given: Path | None) -> list[bytes]:
         )
     if len(found) > 1:
         raise Refusal(f"there are {len(found)} site-*.pem keys here: choose one with --key")
-    return read(found[0], 3)
+    return found[0]
+
+
+def of_site(given: Path | None) -> list[bytes]:
+    return read(site_file(given), 3)

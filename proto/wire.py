@@ -31,7 +31,8 @@ MAX_QUEUED = 16  # requests that wait for the VLM
 PULSE_SECONDS = 2
 SILENCE_SECONDS = 18  # without a pulse, after which a node counts as frozen or cut off
 AN_HOUR = 3_600_000  # milliseconds
-PASSING = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "ABORTED", "RESOURCE_EXHAUSTED")
+# The statuses by which a server refuses a call. A bad link can give any other, so those are retried.
+REFUSALS = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "PERMISSION_DENIED", "UNIMPLEMENTED")
 SETTINGS = {
     "grpc.keepalive_time_ms": 30_000,  # pings keep a router from forgetting an idle connection
     "grpc.keepalive_timeout_ms": 120_000,
@@ -160,7 +161,11 @@ class Link:
                 f"the key is from another federation than the server at {self.address},"
                 " or this machine's clock is behind: copy a key from that server's keys folder"
             )
-        if error.code().name not in PASSING:
+        if "Failed to create security handshaker" in details:
+            raise Refusal(
+                f"{keys.site_file(self.key_file)} is damaged: copy it again from the server"
+            )
+        if error.code().name in REFUSALS:
             raise Refusal(f"the server at {self.address} refused: {details}")
         return details.split("last error: ")[-1]
 

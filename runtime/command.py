@@ -91,13 +91,20 @@ def parse(about: str, arguments: list[str] | None = None) -> tuple[str, str, lis
 
 
 @contextmanager
-def one_line_errors() -> Iterator[None]:
+def one_line_errors(prefix: str = "error") -> Iterator[None]:
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C
     try:
         yield
     except (Refusal, OSError) as error:
-        leave(1, f"error: {error}")
+        leave(1, f"{prefix}: {error}")
+    except RuntimeError as error:
+        if "out of memory" not in str(error):  # torch has several types of error for it
+            raise
+        leave(
+            1,
+            f"{prefix}: the GPU is out of memory: free some, or try --in-process or a smaller --batch",
+        )
     except KeyboardInterrupt:
         leave(130, "stopped before the end: the same command goes on from here")
     leave(0)

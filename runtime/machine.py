@@ -1,5 +1,6 @@
 """This machine: its device, its precision, its threads and its memory."""
 
+import gc
 import math
 import os
 import platform
@@ -11,17 +12,18 @@ import torch
 
 from ..beyond.precision import Hardware
 from ..config import VERSION, Refusal
+from . import processes
 from .settings import Options
 
 
 def hardware(options: Options) -> Hardware:
-    if options.threads:
-        torch.set_num_threads(options.threads)
+    torch.set_num_threads(options.threads or min(torch.get_num_threads(), processes.cores()))
     device = choose_device(options.device)
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
-        # Clips have one shape, so the search for kernels pays.
-        torch.backends.cudnn.benchmark = True
+        # One seed must give one result. A timed search would choose other kernels in each run.
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = options.precision != "float32"
     else:
         features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
@@ -43,14 +45,16 @@ def choose_device(name: str) -> torch.device:
             torch.ones(1, device=device).add(1).item()
         except (RuntimeError, AssertionError) as error:
             cause = str(error).strip().splitlines()[0]
-            problem = (
-                f"torch cannot use this GPU ({cause}): install a torch for its driver and model"
-            )
-            if name != "auto":
-                raise Refusal(f"{problem}, or give --device cpu") from None
-            print(f"{problem}. Going on with the CPU.")
-            return torch.device("cpu")
+            is_taken = "out of memory" in cause or "busy" in cause
+            remedy = "free it" if is_taken else "install a torch for its driver and model"
+            raise Refusal(f"cannot use the GPU ({cause}): {remedy}, or give --device cpu") from None
     return device
+
+
+def release_gpu_memory() -> None:
+    """torch holds on to the memory of freed tensors, where no other process can use it."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def facts(used: Hardware) -> dict[str, str | int]:

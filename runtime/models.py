@@ -179,7 +179,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         recipe=from_notes(Recipe, notes["recipe"], path),
         policy=from_notes(Policy, notes.get("policy") or {"descriptions": {}}, path),
         sites={
-            int(site): Declaration(**entry | ({} if "release" in notes else {"anomalies": None}))
+            int(site): Declaration(
+                **entry | ({} if notes.get("release") == VERSION else {"anomalies": None})
+            )
             for site, entry in notes.get("sites", {}).items()
         },
         history=[
@@ -298,13 +300,4 @@ def unpack(packed: bytes, where: object) -> tuple[Weights, dict[str, Any]]:
     for name, tensor in tensors.items():
         if not torch.isfinite(tensor.sum()):
             raise damaged(f"{name} has NaN or infinity")
-    if found == 1 and has_a_hole(tensors):
-        raise damaged("a part of it is zeros")
     return tensors, notes
-
-
-def has_a_hole(tensors: Weights) -> bool:
-    """Trained kernels have next to no exact zeros, where a lost block of a disk has 1,024."""
-    kernels = [tensor for tensor in tensors.values() if tensor.dim() == 5]
-    zeros = sum(int((kernel == 0).sum()) for kernel in kernels)
-    return 1000 < zeros < 0.99 * sum(kernel.numel() for kernel in kernels)

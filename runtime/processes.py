@@ -6,6 +6,7 @@ import os
 import platform
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -30,6 +31,9 @@ def tune() -> None:
     """Call before torch or gRPC is imported."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    os.environ["MPLBACKEND"] = (
+        "agg"  # we only draw into files, and a notebook's back end is not here
+    )
     if platform.libc_ver()[0] == "glibc":
         # glibc hands each large tensor back to the kernel, and every step then faults its pages in again.
         mallopt = ctypes.CDLL(None).mallopt
@@ -38,9 +42,16 @@ def tune() -> None:
         mallopt(-8, 1)  # M_ARENA_MAX
 
 
+def cores() -> int:
+    """Those that this job was given, which on a cluster are fewer than the machine has."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed))
+
+
 def with_torch() -> Any:
     """A multiprocessing context for children that train. A plain fork would crash beside gRPC."""
-    if sys.platform != "linux":
+    # The fork server's socket lies in the temporary folder, and a socket's path is limited.
+    if sys.platform != "linux" or len(tempfile.gettempdirb()) > 70:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo"])  # seconds of importing, done once
@@ -48,11 +59,11 @@ def with_torch() -> Any:
 
 
 @contextmanager
-def pool() -> Iterator[ProcessPoolExecutor]:
-    """A worker for each core. If the block is left early, they are ended in mid-job."""
+def pool(size: int) -> Iterator[ProcessPoolExecutor]:
+    """If the block is left early, the workers are ended in mid-job."""
     others = set(multiprocessing.active_children())
     workers = ProcessPoolExecutor(
-        mp_context=multiprocessing.get_context("spawn"), initializer=follow_parent
+        size, mp_context=multiprocessing.get_context("spawn"), initializer=follow_parent
     )
     try:
         yield workers

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
+import secrets
 import sqlite3
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -34,19 +34,20 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file, private to its owner, that appears only once it is complete."""
+def atomic(path: Path, private: bool = False) -> Iterator[IO[bytes]]:
+    """Write a file that appears only once it is complete. Unless it is private, the umask decides."""
     with naming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        handle, partial = tempfile.mkstemp(dir=path.parent, prefix=PARTIAL)
+        partial = path.with_name(PARTIAL + secrets.token_hex(8))
         try:
-            with open(handle, "wb") as file:
+            partial.touch(0o600 if private else 0o666, exist_ok=False)
+            with open(partial, "wb") as file:
                 yield file
                 file.flush()
-                os.fsync(handle)
+                os.fsync(file.fileno())
             os.replace(partial, path)
         finally:
-            Path(partial).unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
 
 
 def read_text(path: Path) -> str:
@@ -56,8 +57,8 @@ def read_text(path: Path) -> str:
         raise Refusal(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
-def write(path: Path, content: bytes | str) -> None:
-    with atomic(path) as file:
+def write(path: Path, content: bytes | str, private: bool = False) -> None:
+    with atomic(path, private) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 

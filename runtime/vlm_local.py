@@ -1,6 +1,5 @@
 """A VLM in this process, through transformers: finding it, seeing that it fits, and loading it whole."""
 
-import gc
 from pathlib import Path
 from typing import Any
 
@@ -107,8 +106,7 @@ class LocalVLM:
     def release(self) -> None:
         """Free the model's memory, until the next question."""
         self.loaded = None
-        gc.collect()
-        torch.cuda.empty_cache()
+        machine.release_gpu_memory()
 
     @torch.inference_mode()
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:

@@ -36,7 +36,7 @@ class Events:
         return {}
 
     def update(self, name: str, answer: dict[str, Any]) -> None:
-        storage.write(self.folder / f"{name}.json", json.dumps(answer))
+        storage.write(self.folder / f"{name}.json", json.dumps(answer), private=True)
 
     def write(self, jpegs: list[bytes]) -> list[str]:
         """Store an event, unless it has been answered. Returns its pictures' paths from --out."""
@@ -47,7 +47,7 @@ class Events:
             (self.folder / f"{name}.json").touch(mode=0o600)  # marks the folder as a screener's
             (self.folder / name).mkdir(mode=0o700, exist_ok=True)
             for picture, jpeg in zip(pictures, jpegs, strict=True):
-                storage.write(self.out / picture, jpeg)
+                storage.write(self.out / picture, jpeg, private=True)
         return pictures
 
     def has_pictures(self, segment: Segment) -> bool:

@@ -15,6 +15,7 @@ import torch
 
 from .. import clips, gate, vlm
 from ..beyond import asking, conformal
+from ..beyond.speed import SMALL_BATCH
 from ..config import Recipe, Refusal
 from ..footage import listing
 from ..footage.account import Spans, joined
@@ -147,7 +148,7 @@ class Gate:
             all_shots = every_sample(reading.shots(), self.recipe.fps)
         remaining = enumerate(self.hops(all_shots))
         total = 0.0
-        while batch := list(itertools.islice(remaining, min(self.recipe.batch, gate.MAX_BATCH))):
+        while batch := list(itertools.islice(remaining, min(self.recipe.batch, SMALL_BATCH))):
             pixels = [clip_of(shots[-length:], self.recipe) for _, shots in batch]
             scores = zip(batch, pixels, self.log_odds(pixels), strict=True)
             for (number, shots), clip, log_odds in scores:

@@ -33,6 +33,10 @@ def slip_name(line: Line) -> str:
     return storage.fingerprint((line["video"], line["stamp"]))
 
 
+def write_slip(out: Path, line: Line) -> None:
+    storage.write(out / "outbox" / f"{slip_name(line)}.json", json.dumps(line), private=True)
+
+
 def read_slips(out: Path) -> dict[str, Line]:
     slips = {}
     for file in sorted(out.glob(f"outbox/{NAME}.json")):
@@ -54,7 +58,7 @@ class Outbox:
         self.lock = threading.Lock()  # one delivery at a time
 
     def post(self, line: Line) -> None:
-        storage.write(self.folder / f"{slip_name(line)}.json", json.dumps(line))
+        write_slip(self.events.out, line)
         self.log.add(line)
         self.pending[slip_name(line)] = line
 
@@ -109,7 +113,7 @@ class Outbox:
         stills = self.events.stills(line["segments"][number])
         sent = {"bytes_sent": line["bytes_sent"] + stills.size}
         hashes = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs]
-        storage.write(self.folder / f"{slip_name(line)}.json", json.dumps(line | sent))
+        write_slip(self.events.out, line | sent)
         self.record(line, "pending", segment=number, event=name, sha256=hashes, **sent)
         line |= sent
         try:

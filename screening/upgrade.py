@@ -1,15 +1,13 @@
 """Releases before 0.3 kept an event's pictures in a parcel, outbox/<slip>-<n>.frames."""
 
-import json
 from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
 from ..proto import fedgate_pb2 as pb
-from ..runtime import storage
 from .events import Events
 from .log import read_lines
-from .outbox import answer_in, read_slips, slip_name
+from .outbox import answer_in, read_slips, slip_name, write_slip
 
 
 def unpack_parcels(events: Events) -> None:
@@ -36,6 +34,6 @@ def unpack_parcels(events: Events) -> None:
             with suppress(FileNotFoundError, DecodeError):
                 frames = pb.Frames.FromString((outbox / f"{slip}-{number}.frames").read_bytes())
                 segment["pictures"] = events.write(list(frames.jpegs))
-        storage.write(outbox / f"{slip}.json", json.dumps(pending[slip]))
+        write_slip(events.out, pending[slip])
     for parcel in parcels:
         parcel.unlink()

@@ -242,7 +242,13 @@ def test_kaggles_layout_gives_table_1_and_trains_at_the_papers_size(tmp_path):
     assert model.blocks[0].norm.num_batches_tracked == 2
 
 
-def test_cache_decodes_once_notices_changes_and_leaves_the_data_alone(tmp_path):
+@pytest.fixture
+def a_day_later(monkeypatch):
+    """The cache prunes only what has not been used for a day."""
+    monkeypatch.setattr(cache, "DAY", -60)
+
+
+def test_cache_decodes_once_notices_changes_and_leaves_the_data_alone(tmp_path, a_day_later):
     data = tmp_path / "data"
     write_frames(data / "Arson/a_{}.png", 12), write_frames(data / "Arson/b_{}.png")
     before = sorted(data.rglob("*"))
@@ -252,16 +258,18 @@ def test_cache_decodes_once_notices_changes_and_leaves_the_data_alone(tmp_path):
         a.frames()[:, 0, 0, 0].tolist() == list(range(0, 120, 10))
         and sorted(data.rglob("*")) == before
     )
-    written = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").iterdir()}
+    written = {file: file.stat().st_ino for file in (tmp_path / "cache").iterdir()}
     shutil.copyfile(data / "Arson/a_50.png", data / "Arson/b_20.png")
     same, changed = cache.build(find_videos(data, PAPER.folders), 3, tmp_path / "cache")
-    now = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").iterdir()}
+    now = {file: file.stat().st_ino for file in (tmp_path / "cache").iterdir()}
     assert len(now) == 2 and len(now.items() & written.items()) == 1  # the old frames of b are gone
     assert changed.frames()[2, 0, 0, 0] == 50
     assert declare([same, changed], PAPER).data != declare([a, b], PAPER).data
 
 
-def test_the_cache_keeps_no_half_video_and_no_frames_of_other_code(tmp_path, monkeypatch, capsys):
+def test_the_cache_keeps_no_half_video_and_no_frames_of_other_code(
+    tmp_path, monkeypatch, capsys, a_day_later
+):
     def entries():
         cache.build(find_videos(tmp_path, PAPER.folders), 3, tmp_path / ".cache")
         return list((tmp_path / ".cache").iterdir())
@@ -276,11 +284,11 @@ def test_the_cache_keeps_no_half_video_and_no_frames_of_other_code(tmp_path, mon
 
 
 def test_a_killed_worker_is_named():
-    with pytest.raises(Refusal, match="was killed"), processes.pool() as pool:
+    with pytest.raises(Refusal, match="was killed"), processes.pool(1) as pool:
         pool.submit(os._exit, 1).result()
 
 
-def test_a_damaged_cache_is_rebuilt_and_deleted_footage_leaves_it(tmp_path):
+def test_a_damaged_cache_is_rebuilt_and_deleted_footage_leaves_it(tmp_path, a_day_later):
     def build():
         return cache.build(find_videos(tmp_path / "data", PAPER.folders), 3, tmp_path / "cache")
 

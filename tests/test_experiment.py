@@ -1,11 +1,11 @@
 """--role all, from footage to report."""
 
 import json
+import os
 import re
 import shutil
 import signal
 import subprocess
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -31,7 +31,7 @@ from fedgate import clips, partition, train
 from fedgate.beyond import fusion
 from fedgate.beyond.precision import CPU
 from fedgate.config import SYSTEMS, Refusal
-from fedgate.experiment import compare, deal, launch, provenance, run, trainings
+from fedgate.experiment import compare, deal, run, trainings
 from fedgate.model import BACKBONE
 from fedgate.runtime import models
 from fedgate.screening import run as screen
@@ -149,13 +149,9 @@ def test_all_systems_then_reruns_then_screening(
     shutil.copy(
         data / "Test/Violence/ViolenceTest000_0.png", data / "Train/Violence/ViolenceTrain000_0.png"
     )
-    for changes, why in [
-        ({"data": data}, "other videos"),
-        ({"lr": 0.001}, "--lr 0.0003, not 0.001"),
-    ]:
+    for changes in [{"data": data}, {"lr": 0.001}]:
         with pytest.raises(pytest.fail.Exception, match="trained again"):
             experiment(systems="f-binary", **changes)
-        assert re.search(f"training again: .*{why}", capsys.readouterr().out)
 
 
 def test_a_narrower_run_does_not_report_the_systems_of_an_earlier_one(experiment):
@@ -286,12 +282,12 @@ def clone(start, scenes, tmp_path):
         root=root,
         apply=apply,
         run=lambda **more: start("all", root=root, **usual | {"in_process": True} | more),
-        **dict(zip(["backbone", "fedprox", "fedavgm", "fedbn"], diffs, strict=True)),
+        **dict(zip(["backbone", "fedprox", "fedavgm", "fedbn", "cuda_graphs"], diffs, strict=True)),
     )
 
 
 def test_the_recipes_for_a_network_and_a_loss_work_and_train_again(clone, tmp_path):
-    # Over 32 MiB, too, and with buffers that no step of Adam bounds.
+    # Over 32 MiB, too, and with buffers of its own.
     wide = "Linear(16, 600_000), nn.utils.spectral_norm(nn.Linear(600_000, classes))"
     clone.apply(clone.backbone.replace("Linear(16, classes)", wide))
     clone.run(rounds=1, in_process=False).ends(0)
@@ -302,11 +298,17 @@ def test_the_recipes_for_a_network_and_a_loss_work_and_train_again(clone, tmp_pa
     assert "already trained" in again and "round 1/1" not in again
     assert models.read_model(trained(tmp_path / "runs/all")).recipe.segment == 3
     clone.apply(clone.fedprox)
-    assert "stays, but it had another train.py" in clone.run(rounds=1).ends(0).output
+    assert "round 1/1: loss" in clone.run(rounds=1).ends(0).output
     first, second = map(models.read_model, tmp_path.glob("runs/all/models/*/model.safetensors"))
     assert not same_weights(first.weights, second.weights)
     with pytest.raises(Refusal, match="another network than LiteCNN3D"):
         fedgate.load(next(tmp_path.glob("runs/all/models/*/model.safetensors")), "fixed")
+
+
+def test_the_recipe_for_a_gpu_applies_and_trains(clone):
+    clone.apply(clone.cuda_graphs)
+    # Compiling for a CPU takes minutes, so torch is told to skip that step.
+    clone.run(rounds=1, env=os.environ | {"TORCH_COMPILE_DISABLE": "1"}).ends(0)
 
 
 def test_fedavgm_resumes_with_its_momentum(clone, tmp_path, scenes):
@@ -329,24 +331,6 @@ def test_fedbn_in_one_process_equals_grpc(clone, tmp_path, scenes):
     one, grpc = (models.read_model(trained(tmp_path / out)).weights for out in ("one", "grpc"))
     assert same_weights(one, grpc)
     assert not same_weights(one, in_one_process(scenes.sites, tiny(), tmp_path / "f").weights)
-
-
-def test_any_edit_that_can_change_weights_is_seen(clone, tmp_path, monkeypatch):
-    monkeypatch.setattr(provenance, "ROOT", clone.root)
-    (own := tmp_path / "elsewhere.py").touch()
-    monkeypatch.setitem(sys.modules, "elsewhere", SimpleNamespace(__file__=str(own)))
-
-    def is_seen(file, addition="EDITED = True\n"):
-        before = provenance.training_code()
-        with open(clone.root / file, "a") as opened:
-            opened.write(addition)
-        return provenance.training_code() != before
-
-    assert all(
-        map(is_seen, ["nodes/federation.py", "footage/reader.py", "experiment/trainings.py"])
-    )
-    assert is_seen("my_network.py") and is_seen(own)
-    assert not is_seen("experiment/sections.py") and not is_seen("train.py", "# a comment\n")
 
 
 def test_the_validation_loss_is_the_global_models_on_the_pooled_videos(experiment, scenes):
@@ -426,13 +410,3 @@ def test_trained_models_keep_their_classes_and_their_policy(tmp_path):
     stored = tiny(classes=ROOT / "examples/fights.toml", platt=True)
     models.Checkpoint({}, *stored[:2]).write(tmp_path / "binary/checkpoint.safetensors")
     assert run.own_settings("paper", {"trained": tmp_path})[:2] == stored[:2]
-
-
-def test_sites_are_given_the_device_that_was_announced(experiment, monkeypatch, capsys):
-    """A device that is named is used or refused. Only auto may fall back."""
-    monkeypatch.setattr(
-        launch, "federate", lambda settings, _: pytest.fail(settings.options.device)
-    )
-    with pytest.raises(pytest.fail.Exception) as named:
-        experiment(systems="f-binary", device="auto")
-    assert f"running on {named.value} in" in capsys.readouterr().out

@@ -1,8 +1,11 @@
 """examples/features.py, on a small made-up copy of its public folder, and on the real one."""
 
 import json
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import answers
 import numpy as np
@@ -77,6 +80,21 @@ def test_on_ucf_crime_local_class_weights_collapse_and_the_refit_does_not(tmp_pa
     assert f1("--class-weights", "local") < 0.2
     assert f1("--refit") > 0.4
     assert "| f-multi | F1 | 0.048 | 0." in (tmp_path / "report.md").read_text()
+
+
+@needs_shared
+def test_the_recipe_for_comparing_finds_the_effect_of_alpha(tmp_path):
+    (tmp_path / "crime_detection").mkdir()
+    (tmp_path / "crime_detection/UCF-Crime").symlink_to(SHARED / "data/ucf-i3d")
+    (recipe,) = re.findall(
+        r"```sh\n(trial\(\).*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL
+    )
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = os.environ | {"PATH": path}
+    recipe = recipe.replace("python ", f"python {ROOT}/")
+    subprocess.run(["bash", "-ec", recipe], cwd=tmp_path, env=env, check=True)
+    results = json.loads((tmp_path / "runs/comparison/results.json").read_text())
+    assert results["differences"]["alpha-1 - alpha-0.1"]["f1"]["ci"][0] > 0
 
 
 def test_recorded_answers_are_the_second_stage_and_their_faults_are_named(clone):

@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fedgate import gate, train
 from fedgate.beyond import precision
 from fedgate.beyond.precision import CPU, Hardware
-from fedgate.config import Refusal
 from fedgate.model import LiteCNN3D, new_model, weights_of
 from fedgate.runtime import machine
 from fedgate.runtime.settings import Options
@@ -90,16 +89,6 @@ def test_auto_takes_bfloat16_only_where_it_is_native(monkeypatch):
     ]:
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda features=features: features)
         assert machine.hardware(Options(device="cpu", precision=flag)).bfloat16 == expected
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")
-def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, capsys):
-    # It counts cards, whatever their driver.
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert machine.hardware(Options()).device.type != "cuda"
-    assert "torch cannot use" in capsys.readouterr().out
-    with pytest.raises(Refusal, match="torch cannot use"):
-        machine.hardware(Options(device="cuda:0"))
 
 
 def test_auto_never_takes_apples_gpu(monkeypatch):

@@ -12,7 +12,6 @@ from dataclasses import asdict
 
 import pytest
 from helpers import ROOT, same_weights, tiny
-from safetensors.torch import save
 
 from fedgate.beyond.precision import CPU
 from fedgate.config import Recipe, Refusal
@@ -65,15 +64,12 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path):
             models.read_model(tmp_path / "model.safetensors")
 
 
-@pytest.mark.parametrize("format_", [1, 2])
 @pytest.mark.parametrize("byte", [b"\0", b"\xff"])
-def test_a_lost_block_in_a_model_is_noticed(tmp_path, format_, byte):
+def test_a_lost_block_in_a_model_is_noticed(byte):
     weights = {
         name: t.contiguous() for name, t in weights_of(new_model(tiny().recipe, CPU)).items()
     }
-    packed = (
-        models.pack(weights, {}) if format_ == 2 else save(weights, {"fedgate": '{"format": 1}'})
-    )
+    packed = models.pack(weights, {})
     assert same_weights(models.unpack(packed, "it")[0], weights)
     with pytest.raises(Refusal, match="it is damaged"):
         models.unpack(packed[: 2**22] + byte * 4096 + packed[2**22 + 4096 :], "it")
@@ -164,7 +160,7 @@ def test_each_fedgate_command_in_the_docs_parses():
     )
     assert len(commands) > 10
     for typed in commands:
-        typed = shlex.split(typed.replace("$alpha", "1"))
+        typed = shlex.split(typed)
         role, preset, _, given = command.parse("", ["--role", "all", *typed])
         assert role == (typed[typed.index("--role") + 1] if "--role" in typed else "all")
         assert (

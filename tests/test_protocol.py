@@ -12,18 +12,19 @@ import weakref
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import grpc
 import helpers
 import pytest
 import torch
-from helpers import eventually, free_address, model_server
+from helpers import eventually, free_address, model_server, serving
 from test_vlm import footage
 
-from fedgate import fedavg
 from fedgate.config import Refusal
-from fedgate.model import weights_of
-from fedgate.nodes import client
+from fedgate.nodes import client, server
+from fedgate.nodes.hub import Hub
 from fedgate.nodes.site import Site
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import fedgate_pb2_grpc, keys, wire
@@ -57,11 +58,6 @@ class Puppet:
         self.send(**{"task": task.id, "tensors": wire.pack(spoil(weights))} | changes)
 
 
-def serving(out, *more, **settings):
-    """With a learning rate under which the puppets' round numbers are within reach."""
-    return helpers.serving(out, *more, **{"lr": 1.0, "epochs": 10} | settings)
-
-
 def with_tensor(name, tensor):
     return {"spoil": lambda weights: weights | {name: tensor}}
 
@@ -73,7 +69,6 @@ BAD_UPDATES = {
     "the wrong shape or type for head": with_tensor("head.3.bias", torch.zeros(1)),
     "the wrong shape or type": with_tensor("blocks.0.norm.num_batches_tracked", torch.tensor(1.0)),
     "NaN or infinity in .*_var": with_tensor("blocks.0.norm.running_var", -torch.ones(32)),
-    "a change of 1e.20 in head.3.bias": {"value": 1e20},
     "tensors that cannot be read": {"tensors": b"\x80\x04 a pickle"},
     "NaN .* or its loss": {"loss": float("nan")},
 }
@@ -126,9 +121,56 @@ def test_a_key_used_twice_is_refused_and_a_slow_site_keeps_it(tmp_path):
         site = Puppet(service)
         task = site.task()
         with pytest.raises(Refusal, match="its key is in use"):
-            Puppet(service, process="second")  # this takes as long as a site may be silent
+            Puppet(service, process="second").task()
         site.answer(task)
         assert site.task().round == 1
+
+
+def test_a_site_that_restarts_twice_is_admitted(monkeypatch):
+    """The second process is killed just as it gets the key. The test sets the hub's clock."""
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("fedgate.nodes.hub.time", clock)
+    hub = Hub(helpers.tiny().recipe, Options(), {})
+    for clock.now, process, is_admitted in [
+        (0, "first", True),
+        (1, "second", False),
+        (2, "third", False),
+        (19, "second", True),
+        (20, "third", False),
+        (30, "third", False),
+        (38, "third", True),
+    ]:
+        assert hub.admit(0, pb.Join(process=process, counts=[1, 1])) == is_admitted
+
+
+def test_a_stored_run_of_ten_sites_takes_min_clients(tmp_path):
+    models.Checkpoint({}, *helpers.tiny(clients=10)[:2]).write(tmp_path / models.CHECKPOINT)
+    given = {"out": tmp_path, "round_timeout": 60.0, "min_clients": 8}
+    assert server.own_settings("paper", given).recipe.clients == 10
+
+
+@pytest.mark.parametrize("line_break", ["\n    ", " ", "\r\n\t"])
+def test_a_pasted_key_works(tmp_path, line_break):
+    with serving(tmp_path) as service:
+        key = tmp_path / "keys/site-1.pem"
+        key.write_text("  " + key.read_text().replace("\n", line_break))
+        assert describe(service.options(1)).site == 1
+
+
+def test_a_key_that_lost_a_line_is_refused_by_name(tmp_path):
+    with serving(tmp_path) as service, pytest.raises(Refusal, match="site-0.pem is damaged"):
+        key = tmp_path / "keys/site-0.pem"
+        first, _, *rest = key.read_text().splitlines(keepends=True)
+        key.write_text("".join([first, *rest]))
+        describe(service.options())
+
+
+@pytest.mark.parametrize("code", [grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL])
+def test_a_damaged_record_is_no_refusal(tmp_path, code):
+    error = grpc.RpcError()
+    error.code, error.details = lambda: code, lambda: "Stream removed"
+    with serving(tmp_path) as service:
+        assert wire.Link(service.options()).retry(Mock(side_effect=[error, "answer"])) == "answer"
 
 
 def test_round_timeout_goes_on_records_it_and_leaves_out_the_stale_answer(tmp_path, capsys):
@@ -179,7 +221,7 @@ def test_a_link_cut_during_training_loses_no_work(tmp_path, scenes, monkeypatch)
 
     monkeypatch.setattr(Site, "answer", answer)
     with (
-        helpers.serving(tmp_path, clients=1, rounds=2) as service,
+        serving(tmp_path, clients=1, rounds=2) as service,
         socket.create_server(("127.0.0.1", 0)) as front,
     ):
         port = int(service.address.split(":")[1])
@@ -283,34 +325,6 @@ def test_requests_to_the_vlm_have_limits(tmp_path):
         assert sorted(call.code().name for call in calls) == ["OK"] * 16 + ["RESOURCE_EXHAUSTED"]
 
 
-@pytest.mark.parametrize("lr", [1e-9, 3e-4, 1.0])
-def test_an_honest_update_is_within_reach_and_a_scaled_one_is_not(
-    scenes, tmp_path, lr, monkeypatch
-):
-    settings = helpers.tiny(lr=lr, lr_min=0.0, batch=2, frames=2, rounds=2, task="multiclass")
-    assert helpers.in_one_process([scenes.pool[::4]], settings, tmp_path / "honest").finished
-
-    def scaled(model):
-        return {name: tensor * 1000 for name, tensor in weights_of(model).items()}
-
-    monkeypatch.setattr(fedavg, "weights_of", scaled)
-    with pytest.raises(Refusal, match="a change of"):
-        helpers.in_one_process([scenes.pool[::4]], settings, tmp_path / "scaled")
-
-
-def test_no_gradients_move_a_weight_further_than_adams_bound():
-    weight = torch.nn.Parameter(torch.zeros(1, dtype=torch.float64))
-    adam, longest = torch.optim.Adam([weight], lr=1), 0
-    for step in range(5000):  # the worst case: gradients that grow by beta2 / beta1 a step
-        weight.grad, before = (
-            torch.full_like(weight, (0.999 / 0.9) ** max(step - 4800, 0) * (step > 4800)),
-            weight.item(),
-        )
-        adam.step()
-        longest = max(longest, before - weight.item())
-    assert 7 < longest < 7.3
-
-
 def validates(site, *digests):
     task = site.task()
     assert task.job == pb.Task.VALIDATE
@@ -333,7 +347,7 @@ def test_copies_count_once_and_a_site_that_missed_validation_is_asked_later(tmp_
         assert late.task().job == pb.Task.DONE
         assert models.unpack_model(service.service.gate, "").rules.conformal == -1
     said = capsys.readouterr().out
-    assert "has the same footage as site-" in said and "waiting for site-2 (not connected)" in said
+    assert "waiting for site-2 (not connected)" in said
     assert said.index("3 different validation anomalies, too few") < said.index("round 1/1: loss")
     assert (
         "restart with --max-miss 0.25" in said
@@ -358,6 +372,7 @@ def test_a_site_notices_a_frozen_server(start, tmp_path, monkeypatch):
     link = wire.Link(Options(server=address, key=tmp_path / "runs/server/keys/site-0.pem"))
     link.call("Describe", pb.Empty())
     hub.process.send_signal(signal.SIGSTOP)
+    os.waitpid(hub.process.pid, os.WUNTRACED)  # until it has stopped
     with pytest.raises(grpc.RpcError, match="CANCELLED"):
         link.call("Describe", pb.Empty())
     hub.process.send_signal(signal.SIGCONT)

@@ -91,7 +91,7 @@ def test_a_run_folder_its_gate_and_pending_videos_go_on(release, start, scenes, 
         again[name] == results["systems"]["f-binary"][name]
         for name in ("auc", "f1", "ece", "recall")
     )
-    assert "training again" in start("all", in_process=True, **settings).ends(0).output
+    assert "round 1/3: loss" in start("all", in_process=True, **settings).ends(0).output
     assert gate in map(table, out.rglob("predictions/f-binary.csv"))
     old, new = (models.read_model(file).weights for file in out.glob("models/*/model.safetensors"))
     assert all(old[name].equal(new[name]) for name in old)  # the arithmetic is still that release's

@@ -1,0 +1,99 @@
+"""Which code made a result. Cached frames, trained weights and VLM answers are all named after it."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from .storage import fingerprint
+
+ROOT = Path(__file__).resolve().parent.parent
+# The files that make each result. `code_hash` adds the parts of the method that they import.
+FRAMES = ["footage/reader.py", "footage/video.py", "footage/account.py", "footage/listing.py"]
+ANSWERS = ["runtime/vlm_*.py"]
+WEIGHTS = [
+    "config.py",
+    "experiment/trainings.py",
+    "nodes/checks.py",
+    "nodes/client.py",
+    "nodes/federation.py",
+    "nodes/hub.py",
+    "nodes/server.py",
+    "nodes/site.py",
+    "proto/wire.py",
+    "runtime/machine.py",
+]
+# These count only where they are listed above. Settings are recorded by their values.
+NOT_FOLLOWED = {
+    "fedgate.py",
+    "config.py",
+    "experiment",
+    "footage",
+    "nodes",
+    "proto",
+    "runtime",
+    "screening",
+}
+LIBRARIES = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"))
+
+
+def commit() -> str:
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        return "unknown (not a git checkout)"
+    command = ["git", "describe", "--always", "--dirty"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+
+
+def code_hash(patterns: list[str], *modules: str) -> str:
+    """Of these files, these loaded modules, and what they import. Comments and layout do not count."""
+    files = [file for pattern in patterns for file in ROOT.glob(pattern)]
+    loaded = (Path(getattr(sys.modules[name], "__file__", "")).resolve() for name in modules)
+    files += filter(is_followed, loaded)
+    code = {}
+    while files:
+        file = files.pop()
+        if file not in code:
+            tree = ast.parse(file.read_bytes())
+            code[file] = without_docstrings(tree)
+            files += filter(is_followed, imported_by(file, tree))
+    return fingerprint(sorted(code.values()))
+
+
+def is_followed(file: Path) -> bool:
+    """The paper's files, those in beyond/, and the user's own are."""
+    if file.suffix != ".py" or not file.is_file():
+        return False
+    if file.is_relative_to(ROOT) and file.relative_to(ROOT).parts[0] in NOT_FOLLOWED:
+        return False
+    return not any(library in str(file).removeprefix(str(ROOT)) for library in LIBRARIES)
+
+
+def imported_by(file: Path, tree: ast.Module) -> Iterator[Path]:
+    """Each path that one of its import statements could mean."""
+    search_path = [ROOT, *(Path(entry).resolve() for entry in sys.path)]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            folders = search_path
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = node.module or ""
+            names = [module, *(f"{module}.{alias.name}" for alias in node.names)]
+            folders = [file.parents[node.level - 1]] if node.level else search_path
+        else:
+            continue
+        for name in names:
+            for folder in folders:
+                path = folder.joinpath(*name.removeprefix("fedgate.").split("."))
+                yield from (Path(f"{path}.py"), path / "__init__.py")
+
+
+def without_docstrings(tree: ast.Module) -> str:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            del node.body[0]
+    return ast.unparse(tree)
