@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
+ALPHA = 0.3  # the concentration of the Dirichlet partition, and the default of --alpha
 
 
 class Refusal(Exception):
-    """A fault that the user can mend. Its one line names the cause and the remedy."""
+    """A fault that the user can fix. Its one line names the cause and the remedy."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ class Recipe:
     clients: int = setting(3, "number of sites", within=(1, 100))
     validation: float = setting(0.2, "share of each class that a site sets aside", within=(0, 0.5))
     fps: float = setting(
-        3.0, "frames a second; for screen, of footage that states none", within=(0.01, 120),
-        roles="all server screen"
+        3.0, "frames sampled a second; for screen, the rate of footage that states none",
+        within=(0.01, 120), roles="all server screen"
     )
     frames: int = setting(20, "frames in a clip", within=(1, 128))
     stride: int = setting(2, "temporal stride within a clip", within=(1, 32))
@@ -93,12 +94,14 @@ class Recipe:
     lr: float = setting(3e-4, "Adam's first learning rate", within=(1e-9, 1))
     lr_min: float = setting(1e-6, "learning rate at the end of the cosine", within=(0, 1))
     smoothing: float = setting(0.05, "label smoothing of the multiclass loss", within=(0, 0.9))
-    class_weights: str = setting("global", "by all sites' counts, or a site's own", of=("global", "local"))
+    class_weights: str = setting(
+        "global", "weight the classes by all sites' counts, or by each site's own", of=("global", "local")
+    )
     # Additions to the paper, all off by default.
-    segment: int = setting(1, "length of screening's stretch, in windows", within=(1, 10_000))
+    segment: int = setting(1, "windows that screening averages over", within=(1, 10_000))
     motion: bool = setting(False, "show the model changes between frames, not pixels")
     augment: bool = setting(False, "crop and mirror training clips at random")
-    jitter: bool = setting(False, "turn and reverse them, and vary their colours and noise")
+    jitter: bool = setting(False, "rotate and reverse training clips, and vary their colours and noise")
 
     @property
     def window(self) -> int:
@@ -129,14 +132,14 @@ class Policy:
 
     descriptions: dict[str, str]  # class -> its words for the VLM, from --classes
     threshold: float = setting(0.5, "the fixed rule sends a video from this score", within=(0, 1))
-    temperature: float | None = setting(None, "the sensitive rule's T; else fitted", within=(0.01, 100))
-    p_low: float | None = setting(None, "its score threshold; else chosen on validation", within=(0, 1))
-    h_low: float | None = setting(None, "its entropy threshold in nats; the same", within=(0, 1))
+    temperature: float | None = setting(None, "the sensitive rule's T [fitted]", within=(0.01, 100))
+    p_low: float | None = setting(None, "that rule's score threshold [fitted]", within=(0, 1))
+    h_low: float | None = setting(None, "its entropy threshold, in nats [fitted]", within=(0, 1))
     vlm_frames: int = setting(8, "frames of a video that the VLM sees", within=(1, MAX_VLM_FRAMES))
-    vlm_size: int = setting(512, "their longer side at most; a multiple of 64", within=(64, MAX_VLM_SIZE))
+    vlm_size: int = setting(512, "their largest side; a multiple of 64", within=(64, MAX_VLM_SIZE))
     # Additions to the paper. The switches are off by default.
     max_miss: float = setting(0.1, "share of anomalies that screening may miss", within=(0.001, 0.999))
-    refit: bool = setting(False, "multiclass: fit the last layer again, from sums that the sites add up")
+    refit: bool = setting(False, "fit a multiclass model's last layer again after the last round")
     platt: bool = setting(False, "calibrate the gate's score on validation, with a slope and a bias")
     vlm_focus: bool = setting(False, "choose the VLM's frames in proportion to the gate's score")
     vlm_orders: int = setting(1, "average over this many orders of the VLM's options", within=(1, 20))

@@ -29,6 +29,10 @@ def load(
     return Gate(Path(model), settings.options)
 
 
+def is_screeners_folder(out: Path) -> bool:
+    return (out / "decisions.jsonl").exists() and not (out / "predictions").exists()
+
+
 def run(role: str, preset: str, paths: list[str], given: dict[str, Any]) -> None:
     # Each role imports only what it needs, so --help is quick and a site never loads transformers.
     if role == "all":
@@ -47,9 +51,7 @@ def run(role: str, preset: str, paths: list[str], given: dict[str, Any]) -> None
         from fedgate.screening import run as screening
 
         screening.run(paths, configure(preset, **given).options, given.get("fps"))
-    elif (given["out"] / "decisions.jsonl").exists() and not (
-        given["out"] / "predictions"
-    ).exists():
+    elif is_screeners_folder(given["out"]):
         from fedgate.screening import report as events
 
         events.build(given["out"])

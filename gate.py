@@ -1,6 +1,6 @@
 """A video's frames to the logits of its W windows. The paper takes their mean.
 
-A gate's figures are log odds, z_anomaly - z_normal. Its score p is their sigmoid.
+A gate's output is log odds, z_anomaly - z_normal. Its score p is their sigmoid.
 """
 
 import numpy as np

@@ -18,7 +18,7 @@ def share(hits: ndarray) -> float:
 
 
 def macro(per_class: list[float]) -> float:
-    """The mean over the classes for which the figure is defined."""
+    """The mean over the classes for which the metric is defined."""
     values = np.array(per_class)
     return share(values[~np.isnan(values)])
 
@@ -96,23 +96,26 @@ def proxy_scores(p: ndarray, predicted: ndarray, classes: int) -> ndarray:  # (N
     return np.column_stack([p[:, None] * anomalies, 1 - p])
 
 
+def error_rates(is_anomaly: ndarray, is_flagged: ndarray) -> dict[str, float]:
+    return {"fpr": share(is_flagged[~is_anomaly]), "fnr": share(~is_flagged[is_anomaly])}
+
+
 def summary(
     label: ndarray, predicted: ndarray, sent: ndarray, scores: ndarray, is_gate: bool
 ) -> dict[str, float]:
-    """The headline figures of one system."""
+    """The headline metrics of one system."""
     classes = scores.shape[1]
     normal = classes - 1
-    figures = {
+    values = {
         "accuracy": share(predicted == label),
-        "fpr": share(predicted[label == normal] != normal),
-        "fnr": share(predicted[label != normal] == normal),
+        **error_rates(label != normal, predicted != normal),
         "sent": share(sent),
     }
     if is_gate:
-        figures["f1"] = f1(label == ANOMALY, predicted == ANOMALY)
-        figures["auc"] = auc(label == ANOMALY, scores[:, ANOMALY])
-        figures["ece"] = ece(label, scores)
+        values["f1"] = f1(label == ANOMALY, predicted == ANOMALY)
+        values["auc"] = auc(label == ANOMALY, scores[:, ANOMALY])
+        values["ece"] = ece(label, scores)
     else:
-        figures["f1"] = f1_macro(label, predicted, classes)
-        figures["auc"] = macro(class_auc(label, scores))
-    return figures
+        values["f1"] = f1_macro(label, predicted, classes)
+        values["auc"] = macro(class_auc(label, scores))
+    return values

@@ -91,6 +91,6 @@ def set_aside(
 
 
 if __name__ == "__main__":
-    from fedgate.experiment.deal import write_partition
+    from fedgate.experiment.assign_videos import write_partition
 
     write_partition()

@@ -13,7 +13,7 @@ from numpy import ndarray
 from tqdm import tqdm
 
 from . import clips, gate, metrics, vlm
-from .beyond import asking
+from .beyond import vlm_sampling
 from .config import ANOMALY, GATE_CLASSES, NORMAL, Classes, Policy, Recipe
 from .partition import Video
 from .routing import Rules
@@ -38,7 +38,7 @@ class Tested(NamedTuple):
 
     @property
     def log_odds(self) -> ndarray:  # (N,)
-        """A gate's figure for each video, from the mean of its windows' logits."""
+        """A gate's log odds for each video, from the mean of its windows' logits."""
         return gate.log_odds(gate.mean_logits(self.logits))
 
 
@@ -63,6 +63,10 @@ class Predictions:
     sent: ndarray  # (N,) bool: the video went to the server
     scores: ndarray  # (N, C): what the paper's AUC ranks by
     answers: list[Answer] = field(default_factory=list)  # of a system with a VLM
+    is_gate: bool = False
+    # Predictions that were read from a file have their videos' names, and the file's other columns.
+    videos: list[str] = field(default_factory=list)
+    columns: dict[str, ndarray] = field(default_factory=dict)
 
 
 def binary_cnn(test: TestSet, model: Tested) -> Predictions:
@@ -71,7 +75,8 @@ def binary_cnn(test: TestSet, model: Tested) -> Predictions:
     sent = model.rules.sends("fixed", model.log_odds)
     label = np.where(test.labels == test.recipe.classes.normal, NORMAL, ANOMALY)
     predicted = np.where(sent, ANOMALY, NORMAL)
-    return Predictions(GATE_CLASSES, label, predicted, sent, np.column_stack([p, 1 - p]))
+    scores = np.column_stack([p, 1 - p])
+    return Predictions(GATE_CLASSES, label, predicted, sent, scores, is_gate=True)
 
 
 def multiclass_cnn(test: TestSet, model: Tested) -> Predictions:
@@ -95,6 +100,11 @@ def standalone_vlm(test: TestSet, second_stage: SecondStage) -> Predictions:
     return Predictions(classes, test.labels, predicted, sent, scores, answers)
 
 
+def hybrid_label(sent: ndarray, named: ndarray, classes: Classes) -> ndarray:
+    """A video that is sent gets the class that the VLM named, and any other is normal."""
+    return np.where(sent, named, classes.normal)
+
+
 def hybrid(test: TestSet, model: Tested, rule: str, second_stage: SecondStage) -> Predictions:
     """Systems 6 and 7: the gate keeps a video as normal, or sends it, and the VLM names the anomaly."""
     classes, policy = test.recipe.classes, test.policy
@@ -105,9 +115,11 @@ def hybrid(test: TestSet, model: Tested, rule: str, second_stage: SecondStage) -
         chosen = vlm.even_frames(length, policy)
         if policy.vlm_focus:  # an addition
             p = model.rules.score(gate.log_odds(model.logits[i]))
-            chosen = asking.focus(clips.all_windows(length, test.recipe), p, policy.vlm_frames)
+            chosen = vlm_sampling.focus(
+                clips.all_windows(length, test.recipe), p, policy.vlm_frames
+            )
         answers[i] = second_stage(test.videos[i], chosen, [vlm.hybrid_offer(policy)])
     named = metrics.most_likely(np.array([answer.probabilities[0] for answer in answers]))
-    predicted = np.where(sent, named, classes.normal)
+    predicted = hybrid_label(sent, named, classes)
     scores = metrics.proxy_scores(model.rules.score(model.log_odds), predicted, len(classes))
     return Predictions(classes, test.labels, predicted, sent, scores, answers)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 from PIL import Image
 
-from .beyond import asking
+from .beyond import vlm_sampling
 from .config import Policy
 
 PROMPT = """These are frames from a surveillance video. {task}
@@ -91,6 +91,6 @@ def classify(vlm: VLM, stills: Stills, offers: list[list[str]], policy: Policy) 
         return np.array([[one.get(name, 0) for name in policy.classes.names] for one in by_class])
 
     orders = policy.vlm_orders  # an addition
-    found = asking.in_orders(ask, offers, orders) if orders > 1 else ask(offers)
+    found = vlm_sampling.in_orders(ask, offers, orders) if orders > 1 else ask(offers)
     totals = found.sum(1, keepdims=True)  # 0 where the VLM named no class
     return found / np.where(totals > 0, totals, 1)

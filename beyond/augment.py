@@ -22,9 +22,9 @@ def vary(x: Tensor, recipe: Recipe, rng: Generator | None) -> list[Tensor]:
 
 
 def motion(x: Tensor) -> Tensor:  # (B, T, ...) -> (B, T - 1, ...)
-    """The changes between frames. They hide the scene, which a small data set teaches by heart."""
+    """The changes between frames. They hide the scene, which a model would otherwise memorize."""
     change = x.diff(dim=1)
-    return change.sign() * torch.log1p(50 * change.abs())  # lifts faint, distant movement
+    return change.sign() * torch.log1p(50 * change.abs())  # amplifies faint, distant movement
 
 
 def crop_and_mirror(clip: Tensor, rng: Generator) -> Tensor:  # (T, 3, 64, 64) -> (T, 3, side, side)
@@ -35,7 +35,7 @@ def crop_and_mirror(clip: Tensor, rng: Generator) -> Tensor:  # (T, 3, 64, 64) -
 
 
 def jitter(clip: Tensor, rng: Generator) -> Tensor:  # (T, 3, 64, 64), from 0 to 1
-    """Keeps how things move, and varies all else, so that few clips teach the former."""
+    """Vary everything but how things move, so that the model learns movement from few clips."""
     if rng.random() < 0.5:
         clip = clip.flip(0)  # backwards in time
     clip = clip.rot90(int(rng.integers(4)), (2, 3))

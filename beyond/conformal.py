@@ -1,5 +1,6 @@
-"""Screening's own rule. It goes by a video's highest stretch of windows, since a mean over an hour
-would hide a short event, and its threshold promises a miss rate.
+"""Screening's default rule, whose threshold bounds the expected share of missed anomalies.
+
+It scores each stretch of consecutive windows, since the mean over an hour would hide a short event.
 """
 
 import math
@@ -16,7 +17,7 @@ T = TypeVar("T")
 
 
 def stretches(windows: Iterable[T], length: int) -> Iterator[list[T]]:
-    """Every run of this many, sliding by one. Fewer windows make one shorter stretch."""
+    """Every `length` consecutive windows. A video with fewer has one shorter stretch."""
     remaining = iter(windows)
     stretch = deque(islice(remaining, length), maxlen=length)
     yield list(stretch)
@@ -30,9 +31,9 @@ def highest(log_odds: ndarray, length: int) -> float:  # (W,)
 
 
 def threshold(anomalies: ndarray, max_miss: float) -> float | None:
-    """A new anomaly like these n falls below their k-th lowest with a chance of at most k / (n + 1)."""
-    exactly = Fraction(str(max_miss))  # as floats, 0.29 * 100 is below 29
-    k = math.floor(exactly * (len(anomalies) + 1))
+    """The k-th lowest of n scores. A new anomaly falls below it with probability k / (n + 1) at most."""
+    exact_max_miss = Fraction(str(max_miss))  # as floats, 0.29 * 100 is below 29
+    k = math.floor(exact_max_miss * (len(anomalies) + 1))
     return float(np.sort(anomalies)[k - 1]) if k else None
 
 
@@ -41,5 +42,5 @@ def anomalies_needed(max_miss: float) -> int:
 
 
 def sends(log_odds: ndarray, p: ndarray, threshold: float | None) -> ndarray:
-    """What the gate itself calls an anomaly is never kept, however high the threshold."""
+    """A score of 0.5 or more is always sent, however high the threshold."""
     return ~((log_odds < threshold) & (p < 0.5))

@@ -10,6 +10,8 @@ def fuse(model: ndarray, vlm: ndarray) -> ndarray:  # (N, C) and (N, C) -> (N, C
     The normal class is the last. A VLM that names no anomaly adds zeros, so the model then decides.
     """
     normal = model[:, -1:]
-    own = model[:, :-1] + 1e-300  # so that a model that is sure of normal still has a distribution
-    votes = own / own.sum(1, keepdims=True) + vlm[:, :-1]  # (N, C - 1)
+    anomalies = (
+        model[:, :-1] + 1e-300
+    )  # so that a model that is sure of normal still has a distribution
+    votes = anomalies / anomalies.sum(1, keepdims=True) + vlm[:, :-1]  # (N, C - 1)
     return np.hstack([(1 - normal) * votes / votes.sum(1, keepdims=True), normal])

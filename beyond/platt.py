@@ -1,4 +1,4 @@
-"""--platt: a slope and a bias that turn a gate's log odds into honest ones (Platt, 1999)."""
+"""--platt: a slope and a bias that calibrate a gate's log odds (Platt, 1999)."""
 
 import numpy as np
 from numpy import ndarray

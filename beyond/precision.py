@@ -17,8 +17,8 @@ def needs_float32(operation: Callable, x: Tensor) -> bool:
     return operation is F.conv3d and x.is_cpu and x.shape[2] == 2 and torch.is_grad_enabled()
 
 
-class Exceptions(TorchFunctionMode):
-    """Sees each operation of any model, and takes those that need it out of autocast."""
+class Float32Ops(TorchFunctionMode):
+    """Sees each operation of any model, and runs those that need float32 outside autocast."""
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None
@@ -47,7 +47,7 @@ class Hardware(NamedTuple):
         if not self.bfloat16:
             yield
             return
-        with torch.autocast(self.device.type, torch.bfloat16), Exceptions():
+        with torch.autocast(self.device.type, torch.bfloat16), Float32Ops():
             yield
 
 

@@ -1,4 +1,4 @@
-"""The same numbers in less time."""
+"""Faster ways to compute the same results."""
 
 import torch
 from torch import Tensor
@@ -17,9 +17,9 @@ def scoring_batch(recipe: Recipe, device: torch.device) -> int:
 
 
 def max_pool(x: Tensor, sizes: tuple[int, int, int]) -> Tensor:  # (B, C, T, H, W)
-    """F.max_pool3d, by 1 or 2 an axis. That also finds indices, which only a gradient needs."""
+    """Like F.max_pool3d with sizes of 1 or 2, but without a gradient it skips finding the indices."""
     if torch.is_grad_enabled():
-        with torch.autocast(x.device.type, enabled=False):  # which would copy it all to float32
+        with torch.autocast(x.device.type, enabled=False):  # autocast would copy x to float32
             return F.max_pool3d(x, sizes)
     for axis, size in enumerate(sizes, 2):
         if size == 2:

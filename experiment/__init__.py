@@ -1,1 +1,1 @@
-"""--role all: trainings on disk, predictions, and the report."""
+"""--role all: the trainings, their predictions, and the report."""

@@ -1,6 +1,6 @@
-"""The VLM as an experiment uses it: tried before training, waited for when busy, and asked only once.
+"""The VLM as an experiment uses it: it is tested before training, and its answers are cached.
 
-A fault of the server or the machine stops the run. It is never scored as a wrong label.
+A busy server is waited for. Any other fault stops the run, and is never scored as a wrong label.
 """
 
 import hashlib
@@ -13,51 +13,51 @@ from itertools import islice
 import numpy as np
 
 from .. import vlm
+from ..backends.backend import Backend
+from ..backends.failure import Failure
+from ..backends.remote import RemoteVLM
 from ..config import Refusal
 from ..footage.listing import Source
-from ..footage.names import Found
-from ..footage.reader import Reading, every_sample
+from ..footage.names import VideoOnDisk
+from ..footage.reader import Reader, with_repeats
 from ..partition import Video
 from ..runtime import machine, provenance, storage
 from ..runtime.settings import Settings
-from ..runtime.vlm_backend import Backend
-from ..runtime.vlm_failure import Failure
-from ..runtime.vlm_remote import RemoteVLM
 from ..systems import Answer
 from ..vlm import Question, Stills
 
-WAITS = [1, 2, 4, 8, 16, 32, 64]  # seconds between tries, which outlast a quota of one minute
+WAITS = [1, 2, 4, 8, 16, 32, 64]  # seconds between tries. Together they outlast a one-minute quota.
 
 
-class Answers:
+class CachedVLM:
     """A `systems.SecondStage` for these videos."""
 
-    def __init__(self, videos: list[Found], settings: Settings) -> None:
+    def __init__(self, videos: list[VideoOnDisk], settings: Settings) -> None:
         self.recipe, self.policy, options = settings
         self.backend = Backend(self.policy, options, machine.hardware(options))
         self.sources = {video.name: video.source for video in videos}
         self.stills = lru_cache(2000)(read_stills)  # several systems send the same frames
         self.folder = options.out / "cache"
-        self.set_waits(WAITS[:3])  # a server that is not there at the start is soon refused
+        self.set_waits(WAITS[:3])  # at the start, a wrong address should fail quickly
         identity = self.backend.check()
         self.set_waits(WAITS)
         code = provenance.code_hash(provenance.ANSWERS)
-        self.origin = storage.fingerprint(identity, self.first_trial(identity), code)
+        self.origin = storage.fingerprint(identity, self.stable_trial_answer(identity), code)
         self.backend.model.release()  # training may need the memory
 
     def set_waits(self, waits: list[int]) -> None:
         if isinstance(self.backend.model, RemoteVLM):
             self.backend.model.waits = waits
 
-    def first_trial(self, identity: str) -> list[float]:
-        """The answer to the trial question tells two models of one name apart.
+    def stable_trial_answer(self, identity: str) -> list[float]:
+        """The VLM's answer to the trial question, which tells two models of one name apart.
 
-        Its last digits vary from run to run, so a stored answer that is close to it takes its place.
+        Its last digits vary from run to run. So if a stored answer is close, that one is returned.
         """
         prefix = f"trial-{storage.fingerprint(identity)}"
         today = np.log(np.add(self.backend.trial, 1e-6))
         for file in sorted(self.folder.glob(f"{prefix}-*.json")):
-            stored = self.stored(file.stem)
+            stored = self.load(file.stem)
             if len(stored) == len(today) and np.allclose(
                 np.log(np.add(stored, 1e-6)), today, atol=0.5
             ):
@@ -71,14 +71,14 @@ class Answers:
         try:
             probabilities = vlm.classify(self.ask, stills, offers, self.policy)
         except Failure as failure:
-            raise Refusal(f"{failure}. The same command goes on from {video.name}") from None
+            raise Refusal(f"{failure}. The same command resumes at {video.name}") from None
         return Answer(probabilities, stills.size, tuple(map(video.seconds, frames)))
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
-        """Each answer is stored by frames, prompt, model and code, so a rerun asks only what is new."""
+        """Answers are cached by frames, prompt, model and code, so a rerun asks only what is new."""
         shown = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs], stills.seconds
         names = [storage.fingerprint(*shown, question.text, self.origin) for question in questions]
-        answers = [self.stored(name) for name in names]
+        answers = [self.load(name) for name in names]
         unanswered = [n for n, answer in enumerate(answers) if not any(answer)]
         if unanswered:
             new = self.backend.ask(stills, [questions[n] for n in unanswered])
@@ -87,7 +87,7 @@ class Answers:
                 self.store(names[n], answer)
         return answers
 
-    def stored(self, name: str) -> list[float]:
+    def load(self, name: str) -> list[float]:
         with suppress(FileNotFoundError, ValueError):
             return json.loads((self.folder / f"{name}.json").read_bytes())
         return []
@@ -97,12 +97,12 @@ class Answers:
 
 
 def read_stills(source: Source, fps: float, chosen: Sequence[int], side: int) -> Stills:
-    """Some frames of a video in the cache, from the source's own pixels."""
-    reading = Reading(source, fps)
-    shots = islice(every_sample(reading.shots(), fps), chosen[-1] + 1)
-    found = [shot for n, shot in enumerate(shots) if n in chosen]
-    if len(found) < len(chosen):
-        cause = reading.account.error or "it has become shorter since it was scored"
+    """The frames with these numbers. They are read from the source, since the cache has only 64x64."""
+    reader = Reader(source, fps)
+    up_to_last = islice(with_repeats(reader.frames(), fps), chosen[-1] + 1)
+    frames = [frame for number, frame in enumerate(up_to_last) if number in chosen]
+    if len(frames) < len(chosen):
+        cause = reader.coverage.error or "it has become shorter since it was scored"
         raise Refusal(f"cannot read {source.path} ({cause}): run this again")
-    jpegs = [vlm.as_jpeg(shot.picture, side) for shot in found]
-    return Stills(jpegs, [shot.start - found[0].start for shot in found])
+    jpegs = [vlm.as_jpeg(frame.image, side) for frame in frames]
+    return Stills(jpegs, [frame.start - frames[0].start for frame in frames])

@@ -1,7 +1,11 @@
-"""Videos in, a report out: every training that the systems need, and then each system."""
+"""From videos to a report: train every model that the chosen systems need, and then test each system.
+
+A draw is one run of the federated systems, with its own seed and so its own partition.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from numpy import ndarray
@@ -11,90 +15,105 @@ from ..config import ADDED_SYSTEMS, SYSTEMS, Refusal, System
 from ..model import BACKBONE, Network
 from ..partition import Video
 from ..routing import Rules
-from ..runtime import machine, models, provenance, storage
-from ..runtime.models import SavedModel
+from ..runtime import machine, provenance, site_records, storage, weights_file
 from ..runtime.settings import Options, Settings, values_of
 from ..systems import SecondStage, Tested, TestSet
-from . import deal, folder, predictions, report
-from .folder import Job, Run
+from . import assign_videos, report, run_folder, write_predictions
 from .fused import fused
+from .run_folder import RunInfo, SystemDraw
 from .trainings import Training, print_estimate
+
+Partition = list[list[Video]]  # each site's videos
 
 
 def compare(train: list[Video], test: list[Video], settings: Settings, **more: Any) -> None:
     """The whole experiment, on videos of your own. `run_systems` explains the other arguments."""
     vlm = settings.options.vlm if more.get("vlm") else "none"
-    # Only this process has the videos.
+    # No other process has these videos, so the sites must run in this one.
     settings = settings._replace(options=replace(settings.options, in_process=True, vlm=vlm))
     with storage.exclusive(settings.options.out):
-        run_systems(deal.draw_sites(train, settings), test, settings, **more)
+        run_systems(assign_videos.draw_partitions(train, settings), test, settings, **more)
 
 
 def run_systems(
-    draws: list[list[list[Video]]],  # each draw's sites, and each site's videos
-    videos: list[Video],  # for testing
+    partitions: list[Partition],  # one for each draw
+    test_videos: list[Video],
     settings: Settings,
-    data: str | None,  # what the report calls them; None for the demo's scenes
+    data: str | None,  # what the report calls the data; None for the demo's scenes
     network: Network = BACKBONE,
     vlm: SecondStage | None = None,
     notes: list[str] | None = None,  # what a reader of the report should know
     frame_auc: Callable[[list[ndarray]], float] | None = None,  # from each video's log odds
 ) -> None:
     recipe, policy, options = settings
-    test = TestSet(videos, recipe, policy)
+    test = TestSet(test_videos, recipe, policy)
     chosen = choose_systems(options)
-    trainings = plan(draws, settings, network)
-    run = Run(
+    trainings = plan_trainings(partitions, settings, network)
+    info = RunInfo(
         data=data,
-        vlm=folder.public_name(options.vlm),
+        vlm=run_folder.public_name(options.vlm),
         commit=provenance.commit(),
         settings=values_of(recipe, policy)
         | ({"sites": str(options.sites)} if options.sites else {"alpha": options.alpha})
         | {"draws": options.draws, "systems": ",".join(chosen)},
-        sites=[partition.class_counts(site, len(recipe.classes)) for site in draws[0]],
-        test=partition.class_counts(videos, len(recipe.classes)),
+        sites=[partition.class_counts(site, len(recipe.classes)) for site in partitions[0]],
+        test=partition.class_counts(test_videos, len(recipe.classes)),
         cnn=str(options.model or type(network(2)).__name__),
-        machine=machine.facts(machine.hardware(options)),
-        site_sizes=[[len(site) for site in sites] for sites in draws],
+        machine=machine.describe(machine.hardware(options)),
+        site_sizes=[[len(site) for site in sites] for sites in partitions],
         notes=notes or [],
     )
     if "f-fused" in chosen and not policy.refit:
-        run.notes.append("f-fused ran without --refit, which makes its model much better")
-        print(run.notes[-1])
-    distinct = {one.folder: one for one in trainings.values()}  # one gate serves several systems
-    todo = [one for one in distinct.values() if not options.model and not one.trained()]
-    if todo:
-        print_estimate(todo, videos)
-    tested = {place: score(model_of(one, run), videos, one) for place, one in distinct.items()}
-    tables = {}
+        info.notes.append("f-fused is meant to run with --refit, and does worse without it")
+        print(info.notes[-1])
+
+    # One model may serve several systems, and is trained only once.
+    by_folder = {training.folder: training for training in trainings.values()}
+    untrained = [
+        training for training in by_folder.values() if not options.model and not training.trained()
+    ]
+    if untrained:
+        print_estimate(untrained, test_videos)
+    models = {
+        folder: train_and_score(training, test_videos, info)
+        for folder, training in by_folder.items()
+    }
+
+    files = {}  # the text of each
     if vlm and "vlm" in chosen:
-        found = systems.standalone_vlm(test, vlm)
-        tables[Job(0, "vlm").file("predictions")] = predictions.as_table(found, test)
-    for job, training in trainings.items():
-        task, _, rule = chosen.get(job.system, ADDED_SYSTEMS["alone"])
-        model = tested[training.folder]
+        predictions = systems.standalone_vlm(test, vlm)
+        files[SystemDraw(0, "vlm").file("predictions")] = write_predictions.as_csv(
+            predictions, test
+        )
+    for key, training in trainings.items():
+        task, _, rule = chosen.get(key.system, ADDED_SYSTEMS["alone"])
+        model = models[training.folder]
         if not model.rules.has(rule or "fixed"):
-            print(f"{job.system} is left out: this gate had too few validation videos for its rule")
+            print(f"{key.system} is left out: this gate had too few validation videos for its rule")
             continue
-        if rule == "fused" and vlm:
-            found = fused(test, model, vlm)
-        elif rule and vlm:
-            found = systems.hybrid(test, model, rule, vlm)
-        elif task == "binary":
-            found = systems.binary_cnn(test, model)
+        has_gate = task == "binary"
+        if rule and vlm:
+            predictions = (
+                systems.hybrid(test, model, rule, vlm) if has_gate else fused(test, model, vlm)
+            )
+        elif has_gate:
+            predictions = systems.binary_cnn(test, model)
         else:
-            found = systems.multiclass_cnn(test, model)
-        tables[job.file("predictions")] = predictions.as_table(found, test, model, task == "binary")
-        tables[job.file("windows")] = predictions.windows_table(test, model, task == "binary")
-        if job == (0, "f-hybrid-sensitive"):
-            run.rules.update(asdict(model.rules))
-        if frame_auc and job.system.endswith("-binary"):
-            run.frame_auc.append((*job, frame_auc(list(map(gate.log_odds, model.logits)))))
-    folder.save(options.out, run, tables)
+            predictions = systems.multiclass_cnn(test, model)
+        files[key.file("predictions")] = write_predictions.as_csv(
+            predictions, test, model, has_gate
+        )
+        files[key.file("windows")] = write_predictions.windows_csv(test, model, has_gate)
+        if rule == "sensitive" and key.draw == 0:
+            info.rules.update(asdict(model.rules))
+        if frame_auc and predictions.is_gate:
+            info.frame_auc.append((*key, frame_auc(list(map(gate.log_odds, model.logits)))))
+    run_folder.save(options.out, info, files)
     report.build(options.out)
 
 
 def choose_systems(options: Options) -> dict[str, System]:
+    """Those in --systems that can run. --model gives only a federated gate."""
     wanted = options.systems.split(",")
     chosen = {
         name: system
@@ -108,49 +127,52 @@ def choose_systems(options: Options) -> dict[str, System]:
     return chosen
 
 
-def plan(
-    draws: list[list[list[Video]]], settings: Settings, network: Network
-) -> dict[Job, Training]:
-    """The training behind each system in each draw."""
+def plan_trainings(
+    partitions: list[Partition], settings: Settings, network: Network
+) -> dict[SystemDraw, Training]:
+    """The training behind each system in each draw. A centralized system has only one draw."""
     chosen = choose_systems(settings.options)
     trainings = {}
-
-    def add(job: Job, name: str, task: str, sites: list[list[Video]]) -> None:
-        recipe = replace(settings.recipe, task=task, seed=settings.recipe.seed + job.draw)
-        trainings[job] = Training(name, sites, settings._replace(recipe=recipe), network)
-        # Whether this rule can be chosen depends on the labels alone, so it is known before training.
-        if job.system == "f-hybrid-sensitive" and sites:
-            aside = [partition.set_aside(own, recipe.validation, recipe.seed)[1] for own in sites]
-            kinds = {video.label == recipe.classes.normal for video in sum(aside, [])}
-            is_given = models.calibrate([], settings.policy).has("sensitive")
-            if len(kinds) < 2 and not is_given:
-                raise models.lack("sensitive", settings.policy)
-
-    for draw, sites in enumerate(draws):
+    for draw, sites in enumerate(partitions):
         for system, (task, federated, _) in chosen.items():
-            if system != "alone" and task and (federated or draw == 0):
-                add(Job(draw, system), f"{'f' if federated else 'c'}-{task}", task, sites)
-        for n, videos in enumerate(sites if "alone" in chosen else []):
-            add(Job(draw, f"site-{n}-binary"), f"site-{n}-binary", "binary", [videos])
+            if not task:  # the VLM alone needs no training
+                continue
+            recipe = replace(settings.recipe, task=task, seed=settings.recipe.seed + draw)
+            train = partial(Training, settings=settings._replace(recipe=recipe), network=network)
+            if system == "alone":
+                for number, videos in enumerate(sites):
+                    name = f"site-{number}-binary"
+                    trainings[SystemDraw(draw, name)] = train(name, [videos], is_federated=False)
+            elif federated or draw == 0:
+                name = f"{'f' if federated else 'c'}-{task}"
+                trainings[SystemDraw(draw, system)] = train(name, sites, is_federated=federated)
+            if system == "f-hybrid-sensitive" and sites:
+                require_sensitive_rule(trainings[SystemDraw(draw, system)])
     return trainings
 
 
-def model_of(training: Training, run: Run) -> SavedModel:
-    """Its losses go into `run`. With --model, the training is already finished."""
+def require_sensitive_rule(training: Training) -> None:
+    """Whether this rule can be fitted depends only on the labels, so it is checked before training."""
+    policy, normal = training.settings.policy, training.recipe.classes.normal
+    kinds = {video.label == normal for site in training.sites for video in site.validation}
+    is_given = site_records.choose_rules([], policy).has("sensitive")
+    if len(kinds) < 2 and not is_given:
+        raise site_records.missing_threshold_error("sensitive", policy)
+
+
+def train_and_score(training: Training, test_videos: list[Video], info: RunInfo) -> Tested:
+    """This also adds the training's losses to `info`. With --model, there is nothing to train."""
     _, policy, options = training.settings
     if options.model:
-        saved, rules = models.unpack_gate(options.model.read_bytes(), options.model)
-        return replace(saved, rules=replace(rules, threshold=policy.threshold))
-    checkpoint, saved = training.run()
-    draw = training.recipe.seed - run.settings["seed"]
-    name = f"draw-{draw}/{training.name}" if draw else training.name
-    run.losses[name] = [record.loss for record in checkpoint.history]
-    run.validation_losses[name] = checkpoint.validation_losses[1:]  # after each round
-    return saved
-
-
-def score(saved: SavedModel, videos: list[Video], training: Training) -> Tested:
-    hardware = machine.hardware(training.settings.options)
-    model = models.restore(saved.weights, saved.recipe, hardware, training.network)
-    logits = gate.score_videos(model, videos, saved.recipe, hardware)
+        saved, rules = weights_file.unpack_gate(options.model.read_bytes(), options.model)
+        saved = replace(saved, rules=replace(rules, threshold=policy.threshold))
+    else:
+        checkpoint, saved = training.run()
+        draw = training.recipe.seed - info.settings["seed"]
+        name = f"draw-{draw}/{training.name}" if draw else training.name
+        info.losses[name] = [record.loss for record in checkpoint.history]
+        info.validation_losses[name] = checkpoint.validation_losses[1:]  # after each round
+    hardware = machine.hardware(options)
+    model = saved.restore(hardware, training.network)
+    logits = gate.score_videos(model, test_videos, saved.recipe, hardware)
     return Tested(logits, saved.rules or Rules(0.5))

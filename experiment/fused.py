@@ -15,7 +15,7 @@ def fused(test: TestSet, model: Tested, second_stage: SecondStage) -> Prediction
     classes = test.recipe.classes
     alone = systems.multiclass_cnn(test, model)
     sent = alone.predicted != classes.normal
-    answers = [Answer(np.zeros((1, len(classes))))] * len(sent)
+    answers = [Answer(np.zeros((1, len(classes)))) for _ in sent]
     for i in tqdm(np.flatnonzero(sent), "f-fused", unit="video", delay=1, disable=None):
         chosen = vlm.even_frames(len(test.videos[i].frames()), test.policy)
         answers[i] = second_stage(test.videos[i], chosen, [classes.anomalies])

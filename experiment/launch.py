@@ -1,4 +1,4 @@
-"""A federation over real gRPC on loopback: the server in this process, and a process for each site."""
+"""A federation over real gRPC on one machine: the server in this process, and a process for each site."""
 
 import threading
 from contextlib import ExitStack, redirect_stdout
@@ -11,42 +11,43 @@ from ..config import Refusal
 from ..nodes import client
 from ..nodes.server import Server
 from ..runtime import command, processes
-from ..runtime.models import Declaration
 from ..runtime.settings import Options, Settings
+from ..runtime.site_records import Declaration
 
 
 def run_site(name: str, address: str, options: Options) -> None:
     processes.follow_parent()
     processes.tune()
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process leaves behind
+    tqdm.set_lock(
+        threading.RLock()
+    )  # its default is a semaphore, which a killed process would leak
     key, videos = options.out / f"keys/{name}.pem", options.out / f"{name}.txt"
-    # The server prints the progress.
+    # The server prints the progress, so the sites print only errors.
     with command.one_line_errors(f"{name}: error"), redirect_stdout(None):
         client.run(replace(options, server=address, key=key, videos=videos))
 
 
-def federate(settings: Settings, plan: dict[int, Declaration]) -> None:
+def federate(settings: Settings, expected: list[Declaration]) -> None:
     """Train from the lists site-<n>.txt in --out, which becomes the server's folder."""
-    own = Options(out=settings.options.out, listen="127.0.0.1:0", vlm="none")
-    sites: list[Any] = []  # their processes
+    server_options = Options(out=settings.options.out, listen="127.0.0.1:0", vlm="none")
+    children: list[Any] = []
 
-    def watch() -> None:
-        for site in sites:
-            if site.exitcode:
+    def require_children_alive() -> None:
+        for child in children:
+            if child.exitcode:
                 raise Refusal(
-                    f"{site.name} ended early: mend what it reports, and run again to resume"
+                    f"{child.name} ended early: fix what it reports, and run again to resume"
                 )
 
-    with Server(settings._replace(options=own)) as server, ExitStack() as afterwards:
-        for name in (f"site-{n}" for n in plan):
+    with Server(settings._replace(options=server_options)) as server, ExitStack() as cleanup:
+        for name in (f"site-{n}" for n in range(len(expected))):
             arguments = name, server.address, settings.options
-            sites.append(processes.with_torch().Process(target=run_site, args=arguments, name=name))
-            sites[-1].start()
-            afterwards.callback(sites[-1].kill)
-        server.hub.watch = watch
-        server.hub.gather()
-        if server.hub.declared != plan:
-            raise Refusal(
-                "the sites found other videos than the plan has: leave --data as it is, and run again"
-            )
+            child = processes.training_context().Process(target=run_site, args=arguments, name=name)
+            child.start()
+            children.append(child)
+            cleanup.callback(child.kill)
+        server.sites.while_waiting = require_children_alive
+        server.sites.wait_until_joined()
+        if server.sites.declared != dict(enumerate(expected)):
+            raise Refusal("--data has changed since this run began: run it again")
         server.train()

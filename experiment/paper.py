@@ -1,13 +1,13 @@
-"""The figures that the paper's text gives, on all of UCF-Crime with Qwen3-VL-8B."""
+"""The results that the paper's text gives, on all of UCF-Crime with Qwen3-VL-8B."""
 
 import re
 
 import numpy as np
 
-from .predictions import Table
+from ..systems import Predictions
 
 # fmt: off
-FIGURES: dict[str, dict[str, float]] = {
+RESULTS: dict[str, dict[str, float]] = {
     "c-binary": {"accuracy": 0.625, "f1": 0.693, "auc": 0.790, "ece": 0.103},
     "f-binary": {"accuracy": 0.709, "f1": 0.729, "auc": 0.766, "ece": 0.224},
     "f-multi": {"f1": 0.048, "recall_Destruction": 1.0, "recall_PropertyCrime": 0.0,
@@ -22,9 +22,9 @@ FIGURES: dict[str, dict[str, float]] = {
                            "recall_RoadAccidents": 0.739, "recall_NormalVideos": 0.600},
 }
 # fmt: on
-TEST_VIDEOS = ([30, 49, 38, 23, 150], [140, 150])  # Table I by class, and as a gate sees it
+TEST_VIDEOS = ([30, 49, 38, 23, 150], [140, 150])  # from Table I: by class, and as a gate sees them
 
 
-def is_its_test_split(p: Table) -> bool:
-    named_like_it = all(re.search(r"\d{3}_x264", name) for name in p.videos)
-    return named_like_it and np.bincount(p.label).tolist() in TEST_VIDEOS
+def has_its_test_videos(system: Predictions) -> bool:
+    has_ucf_names = all(re.search(r"\d{3}_x264", name) for name in system.videos)
+    return has_ucf_names and np.bincount(system.label).tolist() in TEST_VIDEOS

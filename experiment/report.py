@@ -1,4 +1,4 @@
-"""Prediction files to report.md and the results. run.json, if it is there, says where they came from."""
+"""Builds report.md and the results files from a run's predictions, and from run.json if it is there."""
 
 import importlib.util
 from pathlib import Path
@@ -8,97 +8,95 @@ import numpy as np
 from ..config import Refusal
 from ..runtime import storage, tables
 from ..runtime.terminal import say
-from . import folder, predictions, sections
+from . import predictions, run_folder, sections
 from .results import Results
-from .sections import number
+from .sections import format_number
+
+MISSING_ANSWERS = {  # the metrics that count them, and what becomes of those videos
+    "no_label": "They count as wrong.",
+    "no_answer": "The model's own class stands for them.",
+}
 
 
 def warnings(results: Results) -> list[str]:
     lines = []
-    first, usual = next(iter(results.first.items()))
-    for system, p in results.first.items():
-        figures = results.found[results.draws[system][0]]
-        if figures.get("no_label"):
-            lines.append(
-                f"The VLM named no class for {figures['no_label']} videos in {system}."
-                " They count as wrong."
-            )
-        if figures.get("no_answer"):
-            lines.append(
-                f"The VLM named no class for {figures['no_answer']} videos in {system}."
-                " The model's own class stands for them."
-            )
-        if p.videos != usual.videos:
-            lines.append(f"{system} has other videos than {first}, so the two are not compared.")
+    first_name, first = next(iter(results.first_draw.items()))
+    for name, system in results.first_draw.items():
+        for metric, consequence in MISSING_ANSWERS.items():
+            count = results.metrics[results.draws[name][0]].get(metric)
+            if count:
+                lines.append(f"The VLM named no class for {count} videos in {name}. {consequence}")
+        if system.videos != first.videos:
+            lines.append(f"{name} has other videos than {first_name}, so the two are not compared.")
     return lines
 
 
-def pictures(results: Results, run: folder.Run | None, out: Path) -> list[str]:
+def plot_links(results: Results, info: run_folder.RunInfo | None, out: Path) -> list[str]:
     if not importlib.util.find_spec("matplotlib"):
-        return ["Figures need the plots extra: `pip install '.[plots]'`, then `--role report`."]
+        return ["For plots, run `pip install '.[plots]'`, and then `--role report`."]
     try:
-        from . import figures
+        from . import plots
 
-        return [f"![{name}](figures/{name}.png)" for name in figures.draw(results, run, out)]
-    except Exception as error:  # matplotlib raises many kinds, and none may cost the report
-        problem = f"The plots could not be drawn: {error!r}. `--role report` tries again."
+        return [f"![{name}](figures/{name}.png)" for name in plots.save_all(results, info, out)]
+    except Exception as error:  # matplotlib raises many kinds, and none may prevent the report
+        problem = f"The plots could not be made: {error!r}. `--role report` tries again."
         say(problem)
         return [tables.markdown(problem)]
 
 
 def print_summary(results: Results) -> None:
+    """A table of the gates, and one of the other systems."""
     width = max(map(len, ["system", *results.draws]))
-    heading = ""
-    for system, p in sorted(results.first.items(), key=lambda item: not item[1].is_gate):
-        if heading != sections.KINDS[p.is_gate]:
-            heading = sections.KINDS[p.is_gate]
-            print(f"{'gate' if p.is_gate else 'system':{width}}  {heading:>9}    AUC   sent")
-        each = [results.found[job] for job in results.draws[system]]
-        f1, auc, sent = (np.array([one[name] for one in each]) for name in ("f1", "auc", "sent"))
-        line = (
-            f"{system:{width}}  {number(f1.mean()):>9}  {number(auc.mean()):>5}  {sent.mean():5.0%}"
-        )
-        if len(each) > 1:
-            line += (
-                f"  mean of {len(each)} draws, sd {f1.std(ddof=1):.3f} and {auc.std(ddof=1):.3f}"
-            )
-        say(line)
+    for title, is_gate in (("gate", True), ("system", False)):
+        names = [name for name, system in results.first_draw.items() if system.is_gate == is_gate]
+        if names:
+            print(f"{title:{width}}  {sections.f1_title(is_gate):>9}    AUC   sent")
+        for name in names:
+            draws = [results.metrics[key] for key in results.draws[name]]
+            f1, auc, sent = np.array([[draw["f1"], draw["auc"], draw["sent"]] for draw in draws]).T
+            line = f"{name:{width}}  {format_number(f1.mean()):>9}  {format_number(auc.mean()):>5}"
+            line += f"  {sent.mean():5.0%}"
+            if len(draws) > 1:
+                line += f"  mean of {len(draws)} draws, sd {f1.std(ddof=1):.3f} and {auc.std(ddof=1):.3f}"
+            say(line)
 
 
 def build(out: Path) -> None:
-    files = folder.find_predictions(out)
-    run = folder.read_run(out)
+    files = run_folder.find_predictions(out)
+    info = run_folder.read_info(out)
     if not files:
         raise Refusal(
             f"there are no prediction files in {out / 'predictions'}: give --out the folder of a run"
         )
-    read = {job: predictions.read(file) for job, file in files.items()}
-    results = Results(read, run.frame_auc if run else [])
+    all_predictions = {key: predictions.read(file) for key, file in files.items()}
+    results = Results(all_predictions, info.frame_auc if info else [])
     summary = results.summary()
-    first = results.first
-    widest = min(first.values(), key=lambda p: p.is_gate)
-    main = "f-binary" if "f-binary" in first else next(iter(results.curves or first))
-    has_vlm = any(p.probabilities is not None for p in first.values())
+    systems = results.first_draw
+    with_all_classes = min(
+        systems.values(), key=lambda system: system.is_gate
+    )  # a gate has only two
+    main = "f-binary" if "f-binary" in systems else next(iter(results.curves or systems))
+    has_vlm = any("prob" in system.columns for system in systems.values())
     parts = [
         "# FedGate report",
-        sections.introduction(run, has_vlm) if run else "",
-        "c- is centralized and f- federated. Brackets are 95% bootstrap intervals over test videos.",
+        sections.introduction(info, has_vlm) if info else "",
+        sections.LEGEND,
         *map(tables.markdown, warnings(results)),
-        *sections.comparisons("Over all draws", summary["draws"]),
-        sections.videos_table(run, widest),
-        *sections.papers_tables(summary["systems"], widest, run),
-        *sections.comparisons("Paired differences", summary["differences"]),
+        *sections.comparison_tables("Over all draws", summary["draws"]),
+        sections.videos_table(info, with_all_classes),
+        *sections.numbered_tables(summary["systems"], with_all_classes, info),
+        *sections.comparison_tables("Paired differences", summary["differences"]),
         sections.ONE_DRAW if summary["differences"] and not summary["draws"] else "",
-        sections.worst("misses", main, first[main]),
-        sections.worst("false alarms", main, first[main]),
-        "## Figures",
-        *pictures(results, run, out),
+        *sections.worst_mistakes(main, systems[main]),
+        "## Plots",
+        *plot_links(results, info, out),
     ]
-    storage.write(out / "trade-off.csv", tables.as_csv(results.points()))
-    storage.write(out / "results.csv", tables.as_csv(results.rows()))
+    storage.write(out / "trade-off.csv", tables.as_csv(results.trade_off_rows()))
+    storage.write(out / "results.csv", tables.as_csv(results.metric_rows()))
     storage.write(out / "results.json", storage.as_json(summary))
     storage.write(out / "report.md", "\n\n".join(filter(None, parts)) + "\n")
-    for line in [*warnings(results), "", *["On synthetic scenes:"] * bool(run and not run.data)]:
+    for line in warnings(results):
         say(line)
+    print("\nOn synthetic scenes:" if info and not info.data else "")
     print_summary(results)
     print(f"the report is in {out / 'report.md'}")

@@ -1,4 +1,4 @@
-"""Predictions to numbers: figures, their intervals, paired differences, and their spread over draws."""
+"""From predictions to metrics, with their intervals, paired differences, and spread over the draws."""
 
 from itertools import combinations
 
@@ -6,14 +6,14 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .. import metrics
+from .. import metrics, systems
 from ..config import ANOMALY, SYSTEMS
-from .folder import Job
-from .predictions import Table
+from ..systems import Predictions
+from .run_folder import SystemDraw
 
-RESAMPLES = 1000
+RESAMPLES = 1000  # of the test videos, for the bootstrap
 LOWER_IS_BETTER = ("fpr", "fnr", "sent", "ece", "no_label", "no_answer")
-PAIRS = [  # of our own systems
+PAIRS = [  # the built-in systems whose differences are reported
     ("f-binary", "c-binary"),
     ("f-multi", "c-multi"),
     ("f-hybrid", "c-hybrid"),
@@ -26,41 +26,43 @@ PAIRS = [  # of our own systems
 ]
 
 
-def mistakes(gate: Table, sent: ndarray) -> dict[str, float]:
-    """Of a gate that sends these videos."""
-    anomalous = gate.label == ANOMALY
-    return {
-        "fnr": metrics.share(~sent[anomalous]),
-        "sent": metrics.share(sent),
-        "fpr": metrics.share(sent[~anomalous]),
-    }
+def headline(system: Predictions, rows: ndarray | slice = slice(None)) -> dict[str, float]:
+    """The main metrics, on all videos or on these rows."""
+    arrays = system.label[rows], system.predicted[rows], system.sent[rows], system.scores[rows]
+    return metrics.summary(*arrays, system.is_gate)
 
 
-def describe(p: Table) -> dict:
-    result: dict = p.headline()
-    result["recall"] = dict(
-        zip(p.classes.names, metrics.recall(p.label, p.predicted, len(p.classes)), strict=True)
-    )
+def gate_rates(gate: Predictions, sent: ndarray) -> dict[str, float]:
+    """The error rates of a gate, if it sends these videos."""
+    rates = metrics.error_rates(gate.label == ANOMALY, sent)
+    return {"fnr": rates["fnr"], "sent": metrics.share(sent), "fpr": rates["fpr"]}
+
+
+def all_metrics(system: Predictions) -> dict:
+    names, columns = system.classes.names, system.columns
+    result: dict = headline(system)
+    recalls = metrics.recall(system.label, system.predicted, len(names))
+    result["recall"] = dict(zip(names, recalls, strict=True))
     result["class_auc"] = dict(
-        zip(p.classes.names, metrics.class_auc(p.label, p.scores), strict=True)
+        zip(names, metrics.class_auc(system.label, system.scores), strict=True)
     )
-    if "bytes_sent" in p.more:
-        result["bytes_sent"] = int(p.more["bytes_sent"].sum())
-    if p.probabilities is not None:
-        result["no_label"] = int(np.sum(p.predicted == metrics.NO_LABEL))
-        result["auc_vlm"] = metrics.macro(metrics.class_auc(p.label, p.probabilities))
-    if "no_answer" in p.more:
-        result["no_answer"] = int(p.more["no_answer"].sum())
-    if "sent_conformal" in p.more:
-        result["conformal"] = mistakes(p, p.more["sent_conformal"])
+    if "bytes_sent" in columns:
+        result["bytes_sent"] = int(columns["bytes_sent"].sum())
+    if "prob" in columns:
+        result["no_label"] = int(np.sum(system.predicted == metrics.NO_LABEL))
+        result["auc_vlm"] = metrics.macro(metrics.class_auc(system.label, columns["prob"]))
+    if "no_answer" in columns:
+        result["no_answer"] = int(columns["no_answer"].sum())
+    if "sent_conformal" in columns:
+        result["conformal"] = gate_rates(system, columns["sent_conformal"])
     return result
 
 
-def flat(result: dict) -> dict[str, float]:
-    """With names such as f1, recall_Violence and conformal_fnr."""
+def flatten(result: dict) -> dict[str, float]:
+    """Nested metrics get names such as recall_Violence and conformal_fnr."""
     groups = {name: result[name] for name in ("recall", "class_auc", "conformal") if name in result}
-    inner = {f"{group}_{name}": groups[group][name] for group in groups for name in groups[group]}
-    return {name: value for name, value in result.items() if not isinstance(value, dict)} | inner
+    nested = {f"{group}_{name}": groups[group][name] for group in groups for name in groups[group]}
+    return {name: value for name, value in result.items() if not isinstance(value, dict)} | nested
 
 
 def resamples(videos: int) -> ndarray:  # (RESAMPLES, videos)
@@ -68,19 +70,19 @@ def resamples(videos: int) -> ndarray:  # (RESAMPLES, videos)
     return np.random.default_rng(0).integers(videos, size=(RESAMPLES, videos))
 
 
-def bootstrap(p: Table) -> dict[str, ndarray]:
-    """Each headline figure, on each resample of the test videos."""
-    each = [p.headline(rows) for rows in resamples(len(p.videos))]
-    samples = {name: np.array([one[name] for one in each]) for name in each[0]}
-    if p.is_gate:  # resampling adds noise, and noise only ever raises ECE: take that bias out
-        bias = np.median(samples["ece"]) - p.headline()["ece"]
+def bootstrap(system: Predictions) -> dict[str, ndarray]:
+    """Each main metric, on each resample of the test videos."""
+    each = [headline(system, rows) for rows in resamples(len(system.videos))]
+    samples = {name: np.array([values[name] for values in each]) for name in each[0]}
+    if system.is_gate:  # resampling adds noise, and noise only ever raises ECE, so remove that bias
+        bias = np.median(samples["ece"]) - headline(system)["ece"]
         samples["ece"] = np.clip(samples["ece"] - bias, 0, 1)
     return samples
 
 
-def interval(values: ndarray) -> list[float]:
-    """The 95% percentile interval of a bootstrapped figure."""
-    defined = values[~np.isnan(values)]
+def interval(samples: ndarray) -> list[float]:
+    """The 95% percentile interval of a bootstrapped metric."""
+    defined = samples[~np.isnan(samples)]
     return np.percentile(defined, [2.5, 97.5]).tolist() if defined.size else [np.nan, np.nan]
 
 
@@ -91,7 +93,7 @@ def mean_over_draws(values: ArrayLike, samples: ArrayLike) -> dict:
     """
     draws = np.size(values)
     means = np.asarray(samples).mean(0)
-    if draws > 1:  # by Student's t, the mean of few draws is this unsure
+    if draws > 1:  # the error of a mean of few draws follows Student's t
         error = np.asarray(values).std(ddof=1) / np.sqrt(draws)
         means += error * np.random.default_rng(0).standard_t(draws - 1, RESAMPLES)
     return {"value": np.asarray(values).mean(), "ci": interval(means)}
@@ -103,96 +105,111 @@ def spread(name: str, values: list[float]) -> dict:
 
 
 class Results:
-    def __init__(self, tables: dict[Job, Table], frame_aucs: list[tuple[int, str, float]]) -> None:
-        self.tables = tables
-        self.samples = {job: bootstrap(p) for job, p in tables.items()}
-        self.found = {job: describe(p) for job, p in tables.items()}
-        for draw, system, auc in frame_aucs:
-            self.found.get(Job(draw, system), {})["frame_auc"] = auc
-        self.draws: dict[str, list[Job]] = {}  # of each system
-        for job, samples in self.samples.items():
-            self.found[job]["ci"] = {name: interval(values) for name, values in samples.items()}
-            self.draws.setdefault(job.system, []).append(job)
-        self.first = {system: tables[jobs[0]] for system, jobs in self.draws.items()}
-        gates = {system: p for system, p in self.first.items() if p.is_gate}
-        self.curves = {system: trade_off(p, self.first.get("vlm")) for system, p in gates.items()}
+    def __init__(
+        self, predictions: dict[SystemDraw, Predictions], frame_aucs: list[tuple[int, str, float]]
+    ) -> None:
+        self.predictions = predictions
+        self.samples = {key: bootstrap(system) for key, system in predictions.items()}
+        self.metrics = {key: all_metrics(system) for key, system in predictions.items()}
+        for draw, name, auc in frame_aucs:
+            self.metrics.get(SystemDraw(draw, name), {})["frame_auc"] = auc
+        self.draws: dict[str, list[SystemDraw]] = {}  # of each system
+        for key, samples in self.samples.items():
+            self.metrics[key]["ci"] = {name: interval(values) for name, values in samples.items()}
+            self.draws.setdefault(key.system, []).append(key)
+        self.first_draw = {name: predictions[keys[0]] for name, keys in self.draws.items()}
+        self.curves = {
+            name: trade_off(system, self.first_draw.get("vlm"))
+            for name, system in self.first_draw.items()
+            if system.is_gate
+        }
 
-    def points(self) -> list[list]:
-        """trade-off.csv."""
+    def trade_off_rows(self) -> list[list]:
+        """The content of trade-off.csv."""
         names = ["threshold", "sent", "fnr", "fpr", "f1", "hybrid_f1"]
-        rows = [[gate, *map(one.get, names)] for gate in self.curves for one in self.curves[gate]]
+        rows = [
+            [gate, *map(point.get, names)] for gate, curve in self.curves.items() for point in curve
+        ]
         return [["system", *names], *rows]
 
-    def rows(self) -> list[list]:
-        """results.csv."""
+    def metric_rows(self) -> list[list]:
+        """The content of results.csv."""
         rows: list[list] = [["system", "draw", "metric", "value", "low", "high"]]
-        for job, result in self.found.items():
-            for name, value in flat(result).items():
-                figures = value, *result["ci"].get(name, [np.nan] * 2)
-                rows.append([job.system, job.draw, name, *figures])
+        for key, result in self.metrics.items():
+            for name, value in flatten(result).items():
+                low, high = result["ci"].get(name, (np.nan, np.nan))
+                rows.append([key.system, key.draw, name, value, low, high])
         return rows
 
     def summary(self) -> dict:
-        """results.json. A system of the user's own, or a site alone, is compared with all others."""
-        own = [
-            (b, a) for a, b in combinations(self.draws, 2) if not {a, b} <= {*SYSTEMS, "f-fused"}
-        ]
-        pairs = PAIRS + [
-            (a, b) for a, b in own if not (a.startswith("site-") and b.startswith("site-"))
+        """The content of results.json."""
+        # A user's own system, or a site alone, is compared with all others, but no site with another.
+        other_pairs = [
+            (b, a)
+            for a, b in combinations(self.draws, 2)
+            if not {a, b} <= {*SYSTEMS, "f-fused"}
+            and not (a.startswith("site-") and b.startswith("site-"))
         ]
         return {
-            "systems": {system: self.found[jobs[0]] for system, jobs in self.draws.items()},
+            "systems": {name: self.metrics[keys[0]] for name, keys in self.draws.items()},
             "differences": {
-                f"{a} - {b}": self.difference(a, b) for a, b in pairs if self.paired(a, b)
+                f"{a} - {b}": self.difference(a, b)
+                for a, b in PAIRS + other_pairs
+                if self.paired_draws(a, b)
             },
             "draws": {
-                system: self.over(jobs) for system, jobs in self.draws.items() if len(jobs) > 1
+                name: self.spreads(keys) for name, keys in self.draws.items() if len(keys) > 1
             },
         }
 
-    def over(self, jobs: list[Job]) -> dict[str, dict]:
-        each = [flat(self.found[job]) for job in jobs]
-        return {name: spread(name, [one.get(name, np.nan) for one in each]) for name in each[0]}
+    def spreads(self, keys: list[SystemDraw]) -> dict[str, dict]:
+        draws = [flatten(self.metrics[key]) for key in keys]
+        return {name: spread(name, [draw.get(name, np.nan) for draw in draws]) for name in draws[0]}
 
-    def paired(self, a: str, b: str) -> list[tuple[Job, Job]]:
-        """Their draws, if they have the same videos and classes. A single one meets all the other's."""
-        ours, theirs = self.draws.get(a, []), self.draws.get(b, [])
+    def paired_draws(self, a: str, b: str) -> list[tuple[SystemDraw, SystemDraw]]:
+        """Draws are paired by number. A system with only one is paired with each of the other's."""
+        draws_a, draws_b = self.draws.get(a, []), self.draws.get(b, [])
         return [
-            (one, other)
-            for one in ours
-            for other in theirs
-            if (one.draw == other.draw or 1 in (len(ours), len(theirs)))
-            and self.tables[one].videos == self.tables[other].videos
-            and set(self.tables[one].classes.anomalies) == set(self.tables[other].classes.anomalies)
-            and self.tables[one].is_gate == self.tables[other].is_gate
+            (key_a, key_b)
+            for key_a in draws_a
+            for key_b in draws_b
+            if (key_a.draw == key_b.draw or 1 in (len(draws_a), len(draws_b)))
+            and are_comparable(self.predictions[key_a], self.predictions[key_b])
         ]
 
     def difference(self, a: str, b: str) -> dict[str, dict]:
-        pairs = self.paired(a, b)
+        pairs = self.paired_draws(a, b)
         result = {}
         for name in self.samples[pairs[0][0]]:
-            each = [self.found[one][name] - self.found[other][name] for one, other in pairs]
-            samples = [self.samples[one][name] - self.samples[other][name] for one, other in pairs]
-            result[name] = mean_over_draws(each, samples)
+            values = [
+                self.metrics[key_a][name] - self.metrics[key_b][name] for key_a, key_b in pairs
+            ]
+            samples = [
+                self.samples[key_a][name] - self.samples[key_b][name] for key_a, key_b in pairs
+            ]
+            result[name] = mean_over_draws(values, samples)
         return result
 
 
-def operating_point(gate: Table, sent: ndarray, vlm: Table | None) -> dict[str, float]:
-    """What a gate gives if it sends these videos, and with the VLM's answers, its hybrid."""
-    point = mistakes(gate, sent) | {
-        "f1": metrics.f1(gate.label == ANOMALY, sent),
-        "hybrid_f1": np.nan,
-    }
-    if vlm and vlm.videos == gate.videos and "if_sent" in vlm.more:
-        predicted = np.where(sent, vlm.more["if_sent"], vlm.classes.normal)
+def are_comparable(a: Predictions, b: Predictions) -> bool:
+    same_classes = set(a.classes.anomalies) == set(b.classes.anomalies)
+    return a.videos == b.videos and same_classes and a.is_gate == b.is_gate
+
+
+def operating_point(gate: Predictions, sent: ndarray, vlm: Predictions | None) -> dict[str, float]:
+    """The metrics of a gate that sends these videos. The VLM's answers give its hybrid's F1 too."""
+    point = gate_rates(gate, sent)
+    point |= {"f1": metrics.f1(gate.label == ANOMALY, sent), "hybrid_f1": np.nan}
+    if vlm and vlm.videos == gate.videos and "if_sent" in vlm.columns:
+        predicted = systems.hybrid_label(sent, vlm.columns["if_sent"], vlm.classes)
         point["hybrid_f1"] = metrics.f1_macro(vlm.label, predicted, len(vlm.classes))
     return point
 
 
-def trade_off(gate: Table, vlm: Table | None) -> list[dict[str, float]]:
-    """From a threshold that sends nothing to one that sends everything."""
+def trade_off(gate: Predictions, vlm: Predictions | None) -> list[dict[str, float]]:
+    """Operating points, from a threshold that sends nothing to one that sends everything."""
     p = gate.scores[:, ANOMALY]
-    thresholds = np.unique(np.quantile(p, np.linspace(0, 1, 400), method="lower"))  # enough to draw
+    thresholds = np.unique(np.quantile(p, np.linspace(0, 1, 400), method="lower"))  # enough to plot
     return [
         {"threshold": t} | operating_point(gate, p >= t, vlm) for t in [np.inf, *thresholds[::-1]]
     ]

@@ -1,4 +1,4 @@
-"""--role all: the paper's seven systems and its second operating point, from footage to report."""
+"""--role all: the paper's experiment, from a folder of footage to a report."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,15 +7,15 @@ from typing import Any
 
 from ..config import Refusal
 from ..footage import cache, dataset
-from ..partition import Labelled
-from ..runtime import machine, models, storage
-from ..runtime.settings import Settings, configure, require_same, values_of
+from ..partition import Labelled, Video
+from ..runtime import checkpoints, machine, storage, weights_file
+from ..runtime.settings import Settings, configure, configure_for_model, values_of
 from ..runtime.terminal import say
-from . import compare, deal, synthetic
-from .answers import Answers
+from . import assign_videos, compare, synthetic
+from .answers import CachedVLM
 
-# Of a finished gate, these need neither training nor the validation videos.
-FREE = (
+# The settings of a --model that may change, since they need no training and no validation videos.
+CHANGEABLE = (
     "folders",
     "descriptions",
     "threshold",
@@ -28,36 +28,33 @@ FREE = (
 )
 
 
-def own_settings(preset: str, given: dict[str, Any]) -> Settings:
-    """Models from --model and --trained keep their own settings, whatever their preset means today."""
+def choose_settings(preset: str, given: dict[str, Any]) -> Settings:
+    """A model from --model or --trained brings its own settings."""
     if "model" in given:
-        saved, _ = models.unpack_gate(given["model"].read_bytes(), given["model"])
+        saved, _ = weights_file.unpack_gate(given["model"].read_bytes(), given["model"])
         stored = values_of(saved.recipe, saved.policy)
-        settings = configure(preset, stored, **given)
-        require_same(given["model"], stored, values_of(*settings[:2]), FREE)
-        return settings
+        return configure_for_model(given["model"], stored, CHANGEABLE, preset, given)
     folders = [given["trained"] / task for task in ("binary", "multiclass") if "trained" in given]
-    return configure(preset, next(filter(None, map(models.stored_settings, folders)), {}), **given)
+    stored = next(filter(None, map(checkpoints.stored_settings, folders)), {})
+    return configure(preset, stored, **given)
 
 
 def run(preset: str, given: dict[str, Any]) -> None:
     if "data" not in given:
         if "classes" in given:
             raise Refusal("the demo has its own classes: give --classes together with --data")
-        print(
-            "no --data: this is the demo, on synthetic scenes, with classes that describe their shapes"
-        )
+        print("there is no --data, so this is the demo, on synthetic scenes of coloured shapes")
         given = given | {"classes": synthetic.CLASSES_FILE}
-    recipe, policy, options = own_settings(preset, given)
+    recipe, policy, options = choose_settings(preset, given)
     print(f"running on {machine.hardware(options)}")
     with storage.exclusive(options.out):
+        title = str(options.data) if options.data else None
         data = options.data or synthetic.write(options.out / "demo-data")
-        own = replace(options, data=data)
-        from_footage(data, Settings(recipe, policy, own), str(data) if options.data else None)
+        run_on_footage(data, Settings(recipe, policy, replace(options, data=data)), title)
 
 
-def from_footage(data: Path, settings: Settings, title: str | None) -> None:
-    """All that can be refused comes before the first training."""
+def run_on_footage(data: Path, settings: Settings, title: str | None) -> None:
+    """Everything that might be refused is checked before the first training."""
     recipe, _, options = settings
     notes = []
 
@@ -72,23 +69,24 @@ def from_footage(data: Path, settings: Settings, title: str | None) -> None:
                 f"{data} needs test videos, and both normal and anomalous training videos: add some"
             )
 
-    draws, held_out = deal.sites_and_test(dataset.find_videos(data, recipe.folders, note), settings)
-    pool = sum(draws[0], [])
-    require_enough(pool, held_out)
-    chosen = compare.choose_systems(options).values()
-    vlm = Answers(held_out, settings) if any(system.uses_vlm for system in chosen) else None
-    decoded = {
-        video.name: video
-        for video in cache.build(pool + held_out, recipe.fps, options.cache, note, options.threads)
-    }
+    on_disk = dataset.find_videos(data, recipe.folders, note)
+    partitions, test = assign_videos.partitions_and_test(on_disk, settings)
+    train = [video for site in partitions[0] for video in site]
+    require_enough(train, test)
+    needs_vlm = any(system.uses_vlm for system in compare.choose_systems(options).values())
+    vlm = CachedVLM(test, settings) if needs_vlm else None
+    cached = cache.build(train + test, recipe.fps, options.cache, note, options.threads)
+    by_name = {video.name: video for video in cached}
 
-    def readable(videos: Sequence[Labelled]) -> list:
-        return [decoded[video.name] for video in videos if video.name in decoded]
+    def decoded(videos: Sequence[Labelled]) -> list[Video]:
+        """Damaged videos are missing from the result."""
+        return [by_name[video.name] for video in videos if video.name in by_name]
 
-    dataset.print_found({"train": readable(pool), "test": readable(held_out)}, recipe.classes)
-    require_enough(readable(pool), readable(held_out))
-    partitions = [[readable(site) for site in sites] for sites in draws]
-    if not all(all(sites) for sites in partitions):
+    dataset.print_counts({"train": decoded(train), "test": decoded(test)}, recipe.classes)
+    require_enough(decoded(train), decoded(test))
+    decoded_partitions = [[decoded(site) for site in sites] for sites in partitions]
+    if not all(site for sites in decoded_partitions for site in sites):
         raise Refusal("a site is left with no video to train on: give it more, or another --seed")
-    settings = settings._replace(recipe=replace(recipe, clients=len(draws[0]) or recipe.clients))
-    compare.run_systems(partitions, readable(held_out), settings, title, vlm=vlm, notes=notes)
+    clients = len(partitions[0]) or recipe.clients  # --sites may list another number
+    settings = settings._replace(recipe=replace(recipe, clients=clients))
+    compare.run_systems(decoded_partitions, decoded(test), settings, title, vlm=vlm, notes=notes)

@@ -1,16 +1,15 @@
-"""The sections of report.md. One that has nothing to show is empty."""
+"""The sections of report.md. A section with nothing to show is an empty string."""
 
 import numpy as np
 
 from ..config import SMALL_VLM
 from ..runtime.settings import flag
-from ..runtime.tables import markdown as text
-from ..runtime.tables import table
+from ..runtime.tables import markdown, table
+from ..systems import Predictions
 from . import paper, results
-from .folder import Run, public_name
-from .predictions import Table
+from .run_folder import RunInfo, public_name
 
-Cells = dict[str, dict[str, str]]  # by system, and then by figure
+Cells = dict[str, dict[str, str]]  # by system, and then by metric
 TITLES = {
     "f1": "F1",
     "auc": "AUC",
@@ -23,115 +22,142 @@ TITLES = {
     "conformal_fnr": "FNR in screening",
     "conformal_fpr": "FPR in screening",
 }
-SYNTHETIC = (
-    "**synthetic** scenes, described to the VLM as the shapes that they are."
-    " They are easy, and say nothing about real footage."
+LEGEND = (
+    "In a system's name, c- means centralized and f- federated. FPR is the share of normal videos"
+    " that are flagged, FNR the share of anomalies that are missed, and ECE the expected calibration"
+    " error. Brackets hold 95% bootstrap intervals over the test videos."
 )
-KINDS = {True: "F1-binary", False: "F1-macro"}  # of gates, and of all other systems
-
-NOTES = {
-    "Table II. Binary gates": "The paper's fixed threshold goes by a video's mean, and screening's"
-    " default rule by its highest stretch.",
-    "Table III. Systems": "As in the paper, AUC uses proxy scores for hybrids and one-hot for the VLM.",
-    "Over all draws": "Mean and standard deviation. results.csv has each, and Tables I to V the first.",
-    "Paired differences": "Means over all draws, on the same resampled videos. An interval covers the"
-    " chance in the test videos, and that in training only for a system with several draws."
-    " One that holds 0 is inconclusive: it does not show that the two are equal.",
-}
+SYNTHETIC = (
+    "**synthetic** scenes of coloured shapes. They are easy, and say nothing about real footage."
+)
 ONE_DRAW = (
     "**Each system here has one draw,** so these intervals leave out the chance in the partition and"
     " in training, which is often the larger part. To compare methods, give `--draws 5` or more."
 )
+NOTES = {
+    "Table II. Binary gates": "The paper's rule applies a fixed threshold to the mean of a video's"
+    " windows. Screening applies its default rule to the highest stretch of windows.",
+    "Table III. Systems": "As in the paper, a hybrid's AUC uses proxy scores made from the gate's score"
+    " and the VLM's class, and the VLM's AUC uses its class alone.",
+    "Over all draws": "A draw is one training with its own seed. These are the means and standard"
+    " deviations. results.csv has every draw, and Tables I to V show the first.",
+    "Paired differences": "These are means over all draws, on the same resampled videos. An interval"
+    " covers the chance in the test videos, and that in training only for a system with several"
+    " draws. One that includes 0 is inconclusive: it does not show that the two are equal.",
+}
 
 
-def number(value: float, ci: list[float] | None = None) -> str:
+def f1_title(is_gate: bool) -> str:
+    return "F1-binary" if is_gate else "F1-macro"
+
+
+def format_number(value: float, ci: list[float] | None = None) -> str:
     if np.isnan(value):
         return "–"
-    figure = f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
-    return f"{figure} [{ci[0]:.2f}, {ci[1]:.2f}]" if ci else figure
+    text = f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+    return f"{text} [{ci[0]:.2f}, {ci[1]:.2f}]" if ci else text
 
 
-def figures_table(title: str, cells: Cells, names: list[str], note: str = "") -> str:
-    """Of gates, or of other systems. A figure that none has is left out."""
-    present = {name for own in cells.values() for name in own}
-    names = [name for name in names if name in present]
-    titles = TITLES | {"f1": KINDS["ece" in present]}
+def metrics_table(title: str, cells: Cells, names: list[str], note: str) -> str:
+    """Of gates only, or of other systems only. A metric that none of them has is left out."""
+    names = [name for name in names if any(name in row for row in cells.values())]
+    gates, _ = gates_and_others(cells)
+    titles = TITLES | {"f1": f1_title(bool(gates))}
     header = [titles.get(name, name.removeprefix("recall_")) for name in names]
-    rows = [[text(system), *(cells[system].get(name, "–") for name in names)] for system in cells]
-    return table(title, ["system", *header], rows, note or NOTES[title.partition(":")[0]])
+    rows = [
+        [markdown(system), *(row.get(name, "–") for name in names)] for system, row in cells.items()
+    ]
+    return table(title, ["system", *header], rows, note)
 
 
 def gates_and_others(cells: Cells) -> tuple[Cells, Cells]:
-    """They get a table each, so that a column holds one metric."""
-    gates = {system: own for system, own in cells.items() if "ece" in own}
-    return gates, {system: own for system, own in cells.items() if system not in gates}
+    """They get a table each, since their F1 is not the same metric. Only a gate has an ECE."""
+    gates = {system: row for system, row in cells.items() if "ece" in row}
+    return gates, {system: row for system, row in cells.items() if system not in gates}
 
 
-def introduction(run: Run, has_vlm: bool) -> str:
+def introduction(info: RunInfo, has_vlm: bool) -> str:
     flags = [
         flag(name) if value is True else f"{flag(name)} {value}"
-        for name, value in run.settings.items()
-        if str(value) not in ("None", "False") and name not in ("folders", "descriptions", "task")
+        for name, value in info.settings.items()
+        if value is not None
+        and value is not False
+        and name not in ("folders", "descriptions", "task")
     ]
-    caution = ". It mostly recognises the scene, and cannot clear a false alarm."
-    machine = ", ".join(f"{name} {value}" for name, value in run.machine.items())
+    vlm = markdown(public_name(info.vlm))
+    if info.vlm == SMALL_VLM:
+        vlm += ". This small model mostly recognises the scene, and cannot dismiss a false alarm."
+    machine = ", ".join(f"{name} {value}" for name, value in info.machine.items())
     lines = [
-        f"Data: {text(run.data) if run.data else SYNTHETIC}",
-        f"CNN: {text(run.cnn)}",
-        has_vlm and f"VLM: {text(public_name(run.vlm))}{caution * (run.vlm == SMALL_VLM)}",
-        f"Commit: {run.commit}",
-        f"Settings: {text(' '.join(flags))}",
-        machine and f"Machine: {text(machine)}",
-        *map(text, run.notes),
+        f"Data: {markdown(info.data) if info.data else SYNTHETIC}",
+        f"CNN: {markdown(info.cnn)}",
+        f"VLM: {vlm}" if has_vlm else "",
+        f"Commit: {info.commit}",
+        f"Settings: {markdown(' '.join(flags))}",
+        f"Machine: {markdown(machine)}" if machine else "",
+        *map(markdown, info.notes),
     ]
     return "\n".join(f"- {line}" for line in lines if line)
 
 
-def videos_table(run: Run | None, widest: Table) -> str:
-    classes = list(run.settings["folders"]) if run else widest.classes.names
+def videos_table(info: RunInfo | None, system: Predictions) -> str:
+    """Without run.json, the test videos are counted in this system's predictions."""
+    classes = list(info.settings["folders"]) if info else system.classes.names
     counts, note = {}, ""
-    if run and run.sites:
-        counts["train"] = np.sum(run.sites, 0).tolist()
-        note = "Train includes the validation videos."
-        counts |= {f"train at site-{n}": site for n, site in enumerate(run.sites)}
-    counts["test"] = run.test if run else np.bincount(widest.label, minlength=len(classes)).tolist()
-    absent = [text(name) for name, count in zip(classes, counts["test"], strict=True) if not count]
+    if info and info.sites:
+        counts["train"] = np.sum(info.sites, 0).tolist()
+        counts |= {f"train at site-{n}": site for n, site in enumerate(info.sites)}
+        note = "The training videos include those set aside for validation."
+    counts["test"] = (
+        info.test if info else np.bincount(system.label, minlength=len(classes)).tolist()
+    )
+    absent = [
+        markdown(name) for name, count in zip(classes, counts["test"], strict=True) if not count
+    ]
     if absent:
-        note += f" Absent from the test split: {', '.join(absent)}. Macro averages cover the classes present."
+        note += f" Absent from the test split: {', '.join(absent)}. Macro averages leave these out."
     rows = [[title, *by_class, sum(by_class)] for title, by_class in counts.items()]
     return table("Table I. Videos", ["", *classes, "all"], rows, note.strip())
 
 
-def papers_tables(systems: dict[str, dict], widest: Table, run: Run | None) -> list[str]:
-    """Tables II to V, as the paper numbers them. Its own figures follow, if they are of these videos."""
+def numbered_tables(
+    systems: dict[str, dict], example: Predictions, info: RunInfo | None
+) -> list[str]:
+    """Tables II to V, as the paper numbers them. `example` gives the classes and the test videos."""
     cells = {}
     for system, result in systems.items():
-        figures = results.flat(result)
-        cells[system] = {name: number(figures[name], result["ci"].get(name)) for name in figures}
+        cells[system] = {
+            name: format_number(value, result["ci"].get(name))
+            for name, value in results.flatten(result).items()
+        }
     gates, others = gates_and_others(cells)
-    classes = widest.classes.names
-    routed = {system: others[system] for system in others if system.startswith("f-hybrid")}
+    classes = example.classes.names
+    hybrids = {system: row for system, row in others.items() if system.startswith("f-hybrid")}
     others.pop("f-hybrid-sensitive", None)
 
+    title = "Table II. Binary gates"
     names = ["accuracy", "f1", "auc", "frame_auc", "ece", "fpr", "fnr"]
-    two = figures_table("Table II. Binary gates", gates, [*names, "conformal_fpr", "conformal_fnr"])
+    table_2 = metrics_table(title, gates, [*names, "conformal_fpr", "conformal_fnr"], NOTES[title])
 
+    title = "Table III. Systems"
     names = ["accuracy", "f1", "auc", "auc_vlm", "sent", "bytes_sent"]
-    three = figures_table("Table III. Systems", others, names)
+    table_3 = metrics_table(title, others, names, NOTES[title])
 
     rows = [
-        [text(system), title, *(others[system].get(f"{key}_{name}", "–") for name in classes)]
-        for title, key in (("AUC", "class_auc"), ("recall", "recall"))
-        for system in others
+        [markdown(system), heading, *(row.get(f"{metric}_{name}", "–") for name in classes)]
+        for heading, metric in (("AUC", "class_auc"), ("recall", "recall"))
+        for system, row in others.items()
     ]
-    four = table("Table IV. Classes", ["system", "", *classes], rows)
+    table_4 = table("Table IV. Classes", ["system", "", *classes], rows)
 
-    note = "The columns of classes give recall."
-    if run and run.rules:
-        note += " T = {temperature:.2f}, p_low = {p_low}, h_low = {h_low}.".format(**run.rules)
+    note = "The column of each class gives its recall."
+    if info and info.rules:
+        values = "T = {temperature:.2f}, p_low = {p_low} and h_low = {h_low}".format(**info.rules)
+        note += f" The sensitive rule has {values}."
     names = ["auc", "f1", "fnr", "sent", "bytes_sent", *(f"recall_{name}" for name in classes)]
-    five = figures_table("Table V. Routing rules", routed, names, note)
-    return [two, three, four, five, paper_table(cells) if paper.is_its_test_split(widest) else ""]
+    table_5 = metrics_table("Table V. Routing rules", hybrids, names, note)
+    beside_paper = paper_table(cells) if paper.has_its_test_videos(example) else ""
+    return [table_2, table_3, table_4, table_5, beside_paper]
 
 
 def paper_table(cells: Cells) -> str:
@@ -139,42 +165,54 @@ def paper_table(cells: Cells) -> str:
         [
             system,
             TITLES.get(name, name.replace("_", " of ")),
-            number(value),
+            format_number(value),
             cells[system].get(name, "–"),
         ]
-        for system, figures in paper.FIGURES.items()
-        for name, value in figures.items()
+        for system, values in paper.RESULTS.items()
+        for name, value in values.items()
         if system in cells
     ]
-    note = "From arXiv:2609.07403: LiteCNN3D and Qwen3-VL-8B, one draw."
-    return table("The paper's figures", ["system", "figure", "the paper", "this run"], rows, note)
+    note = "The paper (arXiv:2609.07403) used LiteCNN3D and Qwen3-VL-8B, with one draw."
+    return table("The paper's results", ["system", "metric", "the paper", "this run"], rows, note)
 
 
-def comparisons(title: str, found: dict[str, dict]) -> list[str]:
-    """Of results.json's `draws`, or its `differences`."""
+def comparison_tables(title: str, entries: dict[str, dict]) -> list[str]:
+    """`entries` is the `draws` or the `differences` of results.json."""
 
-    def cell(one: dict) -> str:
-        if "ci" in one:
-            return number(one["value"], one["ci"])
-        return "{mean:.3f} ± {sd:.3f}, worst {worst:.3f}".format(**one)
+    def format_entry(entry: dict) -> str:
+        if "ci" in entry:
+            return format_number(entry["value"], entry["ci"])
+        return "{mean:.3f} ± {sd:.3f}, worst {worst:.3f}".format(**entry)
 
-    cells = {row: {name: cell(one) for name, one in found[row].items()} for row in found}
+    cells = {
+        system: {name: format_entry(entry) for name, entry in row.items()}
+        for system, row in entries.items()
+    }
     names = ["f1", "auc", "frame_auc", "fnr", "sent", "conformal_fpr", "conformal_fnr"]
-    kinds = zip(("gates", "systems"), gates_and_others(cells), strict=True)
-    return [figures_table(f"{title}: {kind}", own, names) for kind, own in kinds]
-
-
-def worst(kind: str, system: str, p: Table) -> str:
-    """The ten misses, or false alarms, of which this system was surest."""
-    is_normal, is_kept = p.label == p.classes.normal, p.predicted == p.classes.normal
-    score = 1 - p.scores[:, -1]
-    wrong = ~is_normal & is_kept if kind == "misses" else is_normal & ~is_kept
-    order = score if kind == "misses" else -score
-    columns = [p.more.get(name, ["–"] * len(score)) for name in ("highest_at", "path")]
-    chosen = sorted(np.flatnonzero(wrong), key=order.item)[:10]
-    rows = [
-        [text(p.videos[i]), number(score[i]), *(text(one[i]) for one in columns)] for i in chosen
+    gates, others = gates_and_others(cells)
+    return [
+        metrics_table(f"{title}: gates", gates, names, NOTES[title]),
+        metrics_table(f"{title}: systems", others, names, NOTES[title]),
     ]
-    return table(
-        f"The worst {kind} of {text(system)}", ["video", "score", "highest window, s", "path"], rows
-    )
+
+
+def worst_mistakes(name: str, system: Predictions) -> list[str]:
+    """The ten misses, and the ten false alarms, of which this system was most confident."""
+    is_normal = system.label == system.classes.normal
+    is_kept = system.predicted == system.classes.normal
+    score = 1 - system.scores[:, -1]
+    misses = sorted(np.flatnonzero(~is_normal & is_kept).tolist(), key=score.item)
+    false_alarms = sorted(np.flatnonzero(is_normal & ~is_kept).tolist(), key=score.item, reverse=True)
+
+    def row(i: int) -> list[str]:
+        details = [
+            system.columns[heading][i] if heading in system.columns else "–"
+            for heading in ("highest_at", "path")
+        ]
+        return [markdown(system.videos[i]), format_number(score[i]), *map(markdown, details)]
+
+    header = ["video", "score", "highest window, s", "path"]
+    return [
+        table(f"The worst {kind} of {markdown(name)}", header, list(map(row, videos[:10])))
+        for kind, videos in (("misses", misses), ("false alarms", false_alarms))
+    ]

@@ -13,7 +13,7 @@ CLASSES_FILE = Path(__file__).with_name("demo.toml")
 
 
 def scene(kind: str, rng: np.random.Generator) -> list[Image.Image]:
-    """A random backdrop with two passers-by, and on top of that the class's event."""
+    """A random backdrop with two passers-by, and the incident of this class."""
     backdrop = Image.fromarray(rng.integers(60, 150, (4, 4, 3), np.uint8)).resize((64, 64))
     walkers = rng.uniform(8, 56, (2, 2))
     pace = rng.uniform(-0.7, 0.7, (2, 2))
@@ -21,6 +21,7 @@ def scene(kind: str, rng: np.random.Generator) -> list[Image.Image]:
     side = np.array([rng.choice([-1, 1]), 0])
     frames = []
     for t in range(FRAMES):
+        # Each shape's centre, half its width and height, and its colour.
         shapes: list[tuple[ndarray, tuple, str]] = [
             (at, (2, 5), "black") for at in walkers + t * pace
         ]
@@ -56,7 +57,8 @@ def write(root: Path, counts: dict[str, list[int]] = DEMO) -> Path:
         rng = np.random.default_rng(0)
         for split in counts:
             for kind, count in zip(CLASSES, counts[split], strict=True):
-                (folder := partial / split / kind).mkdir(parents=True, exist_ok=True)
+                folder = partial / split / kind
+                folder.mkdir(parents=True, exist_ok=True)
                 for n in range(count):
                     for t, frame in enumerate(scene(kind, rng)):
                         frame.save(folder / f"{kind}{split}{n:03}_{10 * t}.png", compress_level=1)

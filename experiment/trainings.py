@@ -1,4 +1,4 @@
-"""One training of an experiment, done once: its folder is named after its settings, data and code."""
+"""One training of an experiment. Its folder is named after its settings, data and code, so it runs once."""
 
 import math
 import timeit
@@ -10,24 +10,27 @@ from pathlib import Path
 
 from torch.optim import Adam
 
-from .. import partition, train
+from .. import train
 from ..config import Recipe, Refusal
 from ..fedavg import Round
 from ..model import Network, Weights, new_model, weights_of
-from ..nodes import quality
+from ..nodes import validation_summary
 from ..nodes.federation import Federation, LocalSites
-from ..nodes.site import Site, declare
+from ..nodes.site import Site, SiteData, split_videos
 from ..partition import Video
-from ..runtime import machine, models, provenance, storage
-from ..runtime.models import Checkpoint, Declaration, SavedModel
+from ..runtime import checkpoints, machine, provenance, storage
+from ..runtime.checkpoints import CHECKPOINT_FILE, Checkpoint
 from ..runtime.settings import Settings, require_same
-from . import deal, launch
+from ..runtime.site_records import Declaration
+from ..runtime.weights_file import MODEL_FILE, SavedModel
+from . import assign_videos, launch
 
 
 @dataclass(frozen=True)
 class Training:
     name: str  # such as f-binary
     videos: list[list[Video]]  # by site. A centralized training pools them.
+    is_federated: bool
     settings: Settings
     network: Network
 
@@ -36,45 +39,48 @@ class Training:
         return self.settings.recipe
 
     @cached_property
-    def declared(self) -> dict[int, Declaration]:
-        return {n: declare(videos, self.recipe) for n, videos in enumerate(self.videos)}
+    def sites(self) -> list[SiteData]:
+        return [split_videos(videos, self.recipe) for videos in self.videos]
 
     @property
-    def is_given(self) -> bool:
-        return self.name.startswith("f-") and bool(self.settings.options.trained)
+    def given_folder(self) -> Path | None:
+        """Where --trained has this model, if that flag is used."""
+        trained = self.settings.options.trained
+        return trained / self.recipe.task if trained and self.is_federated else None
 
     @cached_property
     def folder(self) -> Path:
         options = self.settings.options
-        if self.is_given and options.trained:
-            return options.trained / self.recipe.task
         network = self.network(2)
-        origin = storage.fingerprint(  # all that the weights follow from
-            asdict(self.recipe) | {"segment": None},  # which is screening's
-            [site.data for site in self.declared.values()],
+        origin = storage.fingerprint(  # all that the weights depend on
+            asdict(self.recipe) | {"segment": None},  # only screening uses --segment
+            [site.declaration.data for site in self.sites],
             options.precision,
             str(network),
             provenance.code_hash(provenance.WEIGHTS, "__main__", type(network).__module__),
         )
-        return options.out / "models" / f"{self.name}-{origin[:12]}"
+        return self.given_folder or options.out / "models" / f"{self.name}-{origin[:12]}"
 
     def trained(self) -> Checkpoint | None:
-        """Its checkpoint, if that has all rounds. One from --trained must be what this run would train."""
-        file = self.folder / models.CHECKPOINT
-        stored = models.read_checkpoint(file).under(*self.settings[:2]) if file.exists() else None
-        if not self.is_given:
+        """Its checkpoint, if that has all rounds. One from --trained must match this run."""
+        file = self.folder / CHECKPOINT_FILE
+        stored = checkpoints.read_checkpoint(file) if file.exists() else None
+        stored = stored and stored.with_policy(self.settings.policy, self.recipe.segment)
+        if not self.given_folder:
             return stored if stored and not stored.rounds_left else None
         if not stored or not stored.finished:
             raise Refusal(
-                f"{file} is missing or unfinished, or lacks this --refit or --segment:"
-                " mend --trained, or narrow --systems"
+                f"{file} is missing or unfinished, or was trained without this --refit or --segment:"
+                " fix --trained, or name fewer --systems"
             )
         require_same(self.folder, asdict(stored.recipe), asdict(self.recipe))
-        for n, ours in self.declared.items():
-            theirs = stored.sites.get(n, Declaration([], ""))
-            if theirs.data != ours.data and (theirs.binds or theirs.counts != ours.counts):
+        for number, site in enumerate(self.sites):
+            then = stored.sites.get(number, Declaration([], ""))
+            now = site.declaration
+            if then.data != now.data and (then.is_from_this_release or then.counts != now.counts):
                 raise Refusal(
-                    f"{file} had other videos: give the --data and --alpha of partition.py"
+                    f"{file} was trained on other videos:"
+                    " give the same --data and --alpha as you gave partition.py"
                 )
         return stored
 
@@ -84,89 +90,87 @@ class Training:
         print(f"\n{self.folder.name}, seed {self.recipe.seed}: {state}")
         if not checkpoint or not checkpoint.finished:
             self.fit()
-            checkpoint = models.read_checkpoint(self.folder / models.CHECKPOINT)
-        saved = checkpoint.model()
-        quality.describe(checkpoint, saved.rules)
-        if not self.is_given:
-            storage.write(self.folder / models.MODEL, saved.pack())
+            checkpoint = checkpoints.read_checkpoint(self.folder / CHECKPOINT_FILE)
+        saved = checkpoint.finished_model()
+        validation_summary.print_summary(checkpoint, saved.rules)
+        if not self.given_folder:
+            storage.write(self.folder / MODEL_FILE, saved.pack())
         return checkpoint, saved
 
     def fit(self) -> None:
         recipe, policy, options = self.settings
-        is_federated = self.name.startswith("f-")
-        hardware = machine.hardware(options)
-        if is_federated:
-            deal.write_sites(self.videos, recipe.classes, self.folder)
-        if is_federated and not options.in_process:
+        if self.is_federated:
+            assign_videos.write_site_lists(self.videos, recipe.classes, self.folder)
+        if self.is_federated and not options.in_process:
             machine.release_gpu_memory()  # the sites' processes need it
-            return launch.federate(
-                Settings(recipe, policy, replace(options, out=self.folder)), self.declared
-            )
+            settings = Settings(recipe, policy, replace(options, out=self.folder))
+            return launch.federate(settings, [site.declaration for site in self.sites])
+        pooled = self.pooled_trainer()
         sites = [
-            Site(n, videos, recipe, hardware, self.network) for n, videos in enumerate(self.videos)
+            Site(number, videos, recipe, pooled.hardware, self.network)
+            for number, videos in enumerate(self.videos)
         ]
-        file = self.folder / models.CHECKPOINT
-        pooled = self.pooled()
-        start = models.resume(file, pooled.model, recipe, policy)
+        file = self.folder / CHECKPOINT_FILE
+        start = checkpoints.resume(file, pooled.model, recipe, policy)
         federation = Federation(start, file, LocalSites(sites), pooled.model)
-        if not is_federated:
-            federation.record(centralized_rounds(pooled, federation, sites))
+        if not self.is_federated:
+            federation.save_each(centralized_rounds(pooled, federation, sites))
         federation.train()  # after centralized rounds, only validation is left
 
-    def pooled(self) -> train.Trainer:
-        """The sites' training videos together. Their validation videos stay aside."""
-        recipe, hardware = self.recipe, machine.hardware(self.settings.options)
-        parts = [partition.set_aside(own, recipe.validation, recipe.seed)[0] for own in self.videos]
-        return train.Trainer(
-            new_model(recipe, hardware, self.network), sum(parts, []), recipe, hardware
-        )
+    def pooled_trainer(self) -> train.Trainer:
+        """For the training videos of all sites together."""
+        hardware = machine.hardware(self.settings.options)
+        videos = [video for site in self.sites for video in site.training]
+        model = new_model(self.recipe, hardware, self.network)
+        return train.Trainer(model, videos, self.recipe, hardware)
 
 
 def centralized_rounds(
     pooled: train.Trainer, federation: Federation, sites: list[Site]
 ) -> Iterator[Round]:
-    """Their state is Adam's moments and step counts, named "<parameter's number>/<what>"."""
+    """Centralized epochs in the form of rounds, so that they are saved and validated in the same way."""
     start = federation.checkpoint
     adam = train.new_optimizer(pooled.model)
     pooled.model.load_state_dict(start.weights)
-    load_state(adam, start.state)
-    videos = sum(len(site.validation) for site in sites) or math.nan
+    load_adam_state(adam, start.state)
+    videos = sum(len(site.data.validation) for site in sites) or math.nan
     for loss in train.centralized(pooled, adam, start.rounds_left):
-        first = federation.checkpoint.weights  # of this round
-        federation.validation_loss = sum(site.validation_loss(first) for site in sites) / videos
-        state = adam.state_dict()["state"]
-        named = {
-            f"{number}/{what}": state[number][what] for number in state for what in state[number]
+        for site in sites:
+            site.global_model.load_state_dict(federation.checkpoint.weights)  # as the round began
+        federation.validation_loss = sum(site.validation_loss() for site in sites) / videos
+        by_parameter = adam.state_dict()["state"]
+        state = {
+            f"{number}/{key}": tensor
+            for number, tensors in by_parameter.items()
+            for key, tensor in tensors.items()
         }
-        yield Round(weights_of(pooled.model), [], loss, named)
+        yield Round(weights_of(pooled.model), [], loss, state)
 
 
-def load_state(adam: Adam, state: Weights) -> None:
-    saved = adam.state_dict()
+def load_adam_state(adam: Adam, state: Weights) -> None:
+    """`state` has Adam's moments and step counts, under names such as "0/exp_avg"."""
+    state_dict = adam.state_dict()
     for name, tensor in state.items():
-        number, what = name.split("/")
+        number, key = name.split("/")
         parameter = adam.param_groups[0]["params"][int(number)]
         if tensor.shape == parameter.shape:  # fused Adam needs the parameter's own memory layout
             tensor = parameter.detach().clone().copy_(tensor)
-        saved["state"].setdefault(int(number), {})[what] = tensor
-    adam.load_state_dict(saved)
+        state_dict["state"].setdefault(int(number), {})[key] = tensor
+    adam.load_state_dict(state_dict)
 
 
-def print_estimate(todo: list[Training], test: list[Video]) -> None:
+def print_estimate(trainings: list[Training], test: list[Video]) -> None:
     """Time a few real steps, and scale up. Scoring a clip costs about a third of training on one."""
-    pooled, recipe = todo[0].pooled(), todo[0].recipe
-    one_step = replace(
-        pooled, videos=pooled.videos[: recipe.batch], recipe=replace(recipe, epochs=1)
-    )
+    pooled, recipe = trainings[0].pooled_trainer(), trainings[0].recipe
+    batch = pooled.videos[: recipe.batch]
+    one_step = replace(pooled, videos=batch, recipe=replace(recipe, epochs=1))
     adam = train.new_optimizer(pooled.model)
-    step = min(
-        timeit.repeat(
-            lambda: one_step.local_epochs(0, adam, [1] * len(recipe.outputs)), number=1, repeat=3
-        )
+    counts = [1 for _ in recipe.outputs.names]
+    step = min(timeit.repeat(lambda: one_step.local_epochs(0, adam, counts), number=1, repeat=3))
+    clips_trained = recipe.rounds * recipe.epochs * len(pooled.videos)
+    clips_scored = sum(len(video.frames()) / recipe.hop + 1 for video in test)
+    seconds = step / len(batch) * len(trainings) * (clips_trained + clips_scored / 3)
+    print(
+        f"a step takes {step:.2f} s, so {len(trainings)} trainings will take"
+        f" about {timedelta(seconds=round(seconds))}, not counting the VLM"
     )
-    trained = recipe.rounds * recipe.epochs * len(pooled.videos)
-    scored = sum(len(video.frames()) / recipe.hop + 1 for video in test)
-    total = timedelta(
-        seconds=round(step * len(todo) * (trained + scored / 3) / len(one_step.videos))
-    )
-    print(f"a step takes {step:.2f} s: about {total} for {len(todo)} trainings, the VLM aside")

@@ -1,1 +1,1 @@
-"""Folders and files to frames: finding, decoding, and the cache."""
+"""From folders and files to frames: finding the videos, decoding them, and caching the result."""

@@ -1,7 +1,7 @@
-"""Videos decoded once into uint8 files, and read back through a memory map.
+"""Each video is decoded once into a file of uint8 frames, which is then read through a memory map.
 
-A file holds the frames, (N, 64, 64, 3), then a `Label` as JSON, then the length of that as 8 digits.
-Its name follows from all of the source's files and from the code that decodes them.
+The file holds the frames, (N, 64, 64, 3), then a `Trailer` as JSON, then the length of that JSON as 8
+digits. Its name is a hash of the source's file names, sizes and times, and of the decoding code.
 """
 
 import hashlib
@@ -21,23 +21,21 @@ from ..config import MAX_VLM_SIZE, Refusal
 from ..partition import Video
 from ..runtime import processes, provenance, storage
 from ..runtime.terminal import Note, say
-from .account import Spans, total
+from .coverage import Spans, total_seconds
 from .listing import Source
-from .names import Found
-from .reader import SIDE, Reading
+from .names import VideoOnDisk
+from .reader import SIDE, Reader
 
-CODE = (
-    provenance.code_hash(provenance.FRAMES),
-    MAX_VLM_SIZE,
-)  # which large frames are first scaled to
+# Large frames are first scaled to MAX_VLM_SIZE, so that setting changes the pixels too.
+CODE = provenance.code_hash(provenance.FRAMES), MAX_VLM_SIZE
 DAY = 24 * 3600
 
 
-class Label(NamedTuple):
+class Trailer(NamedTuple):
     frames: int
-    digest: str  # their SHA-256
+    digest: str  # the SHA-256 of the frames
     gaps: Spans
-    remark: str  # on what could not be read
+    warning: str  # about what could not be read
     origin: tuple[str, tuple[str, ...], float]  # the source's path and images, and the fps
 
 
@@ -45,120 +43,142 @@ def file_name(source: Source, fps: float) -> str:
     return f"{storage.fingerprint(os.path.abspath(source.path), source.stats(), fps, CODE)}.u8"
 
 
-def decode(source: Source, fps: float, file: Path) -> Label:
-    reading = Reading(source, fps)
-    account, digest = reading.account, hashlib.sha256()
+def decode(source: Source, fps: float, file: Path) -> Trailer:
+    """Write a video's cache file. A damaged video raises ValueError."""
+    reader = Reader(source, fps)
+    coverage, digest = reader.coverage, hashlib.sha256()
     with storage.atomic(file, private=True) as out:
-        for shot in reading.shots():
-            out.write(shot.small.tobytes() * shot.times)
-            digest.update(shot.small.tobytes() * shot.times)
-        if account.may_pass:
-            raise Refusal(f"cannot read {source.path} ({account.error}): fix that, and run again")
-        if account.shortfall():
-            raise ValueError(f"cannot read {source.path}: {account.shortfall()}")
-        lost = f"{total(account.unseen):.1f} s of it are lost or damaged" if account.unseen else ""
-        label = Label(
+        for frame in reader.frames():
+            out.write(frame.pixels.tobytes() * frame.repeats)
+            digest.update(frame.pixels.tobytes() * frame.repeats)
+        if coverage.is_transient:
+            raise Refusal(f"cannot read {source.path} ({coverage.error}): fix that, and run again")
+        if coverage.coverage_error():
+            raise ValueError(f"cannot read {source.path}: {coverage.coverage_error()}")
+        unseen = f"{total_seconds(coverage.unseen):.1f} s of it are lost or damaged"
+        trailer = Trailer(
             frames=out.tell() // (SIDE * SIDE * 3),
             digest=digest.hexdigest(),
-            gaps=account.gaps,
-            remark=account.remark or lost,
+            gaps=coverage.gaps,
+            warning=coverage.warning or (unseen if coverage.unseen else ""),
             origin=(os.path.abspath(source.path), source.images, fps),
         )
-        text = json.dumps(label).encode()
+        text = json.dumps(trailer).encode()
         out.write(b"%s%08d" % (text, len(text)))
-    return label
+    return trailer
 
 
-def read_frames(file: Path, frames: int) -> np.ndarray:  # (N, 64, 64, 3) uint8
-    # Mapped anew each time: an open map holds a file descriptor, and there are more videos than those.
+def map_frames(file: Path, frames: int) -> np.ndarray:  # (N, 64, 64, 3) uint8
+    # An open map uses a file descriptor, and there are too few for all videos, so none is held open.
     return np.asarray(np.memmap(str(file), np.uint8, "r", shape=(frames, SIDE, SIDE, 3)))
 
 
-def frames_of(source: Source, fps: float, file: Path, label: Label) -> np.ndarray:
-    """Decodes the video again if its entry was deleted in mid-run."""
+def load_frames(source: Source, fps: float, file: Path, trailer: Trailer) -> np.ndarray:
+    """Decodes the video again if its cache file was deleted in mid-run."""
     with suppress(FileNotFoundError):
-        return read_frames(file, label.frames)
-    if decode(source, fps, file).digest != label.digest:
+        return map_frames(file, trailer.frames)
+    if decode(source, fps, file).digest != trailer.digest:
         file.unlink()
         raise Refusal(f"{source.path} has changed since this run began: run it again")
-    return read_frames(file, label.frames)
+    return map_frames(file, trailer.frames)
 
 
-def read_label(file: Path, is_wanted: bool = True) -> Label | None:
-    """None if the file is missing, if a wanted one is damaged, or if another's footage has changed."""
+def read_trailer(file: Path) -> Trailer | None:
+    """None if the file is missing or is not a cache file."""
     with suppress(OSError, ValueError, TypeError), open(file, "rb") as opened:
         opened.seek(-8, os.SEEK_END)
         length = int(opened.read())
         opened.seek(-8 - length, os.SEEK_END)
-        label = Label(*json.loads(opened.read(length)))
-        path, images, fps = label.origin
-        if not is_wanted:
-            return label if file.name == file_name(Source(Path(path), images), fps) else None
-        if hashlib.sha256(read_frames(file, label.frames).data).hexdigest() == label.digest:
-            with suppress(OSError):  # the cache may be read-only
-                file.touch()  # tells `prune` in other jobs that it is in use
-            return label
+        return Trailer(*json.loads(opened.read(length)))
     return None
 
 
+def verify(file: Path) -> Trailer | None:
+    """The file's trailer, or None if the file is missing or damaged."""
+    trailer = read_trailer(file)
+    with suppress(OSError, ValueError):
+        if (
+            trailer
+            and hashlib.sha256(map_frames(file, trailer.frames).data).hexdigest() == trailer.digest
+        ):
+            with suppress(OSError):  # the cache may be read-only
+                file.touch()  # tells `prune` in other jobs that it is in use
+            return trailer
+    return None
+
+
+def is_current(file: Path) -> bool:
+    """Whether the footage and the code that made this file are still the same."""
+    trailer = read_trailer(file)
+    if not trailer:
+        return False
+    path, images, fps = trailer.origin
+    return file.name == file_name(Source(Path(path), images), fps)
+
+
 def prune(folder: Path, wanted: set[Path]) -> None:
-    """Frames of footage that was deleted or changed do not stay behind, nor do half-written ones.
+    """Delete half-written files, and the frames of footage that was deleted or changed.
 
     What was used within a day stays: it may belong to a job whose footage this machine cannot see.
     """
     for file in set(folder.iterdir()) - wanted:
-        with suppress(OSError):  # another site may be pruning too
-            is_ours = file.match("[0-9a-f]" * 32 + ".u8") or file.match(f"{storage.PARTIAL}*")
-            is_idle = file.stat().st_mtime < time.time() - DAY
-            if is_ours and is_idle and not read_label(file, is_wanted=False):
+        with suppress(OSError):  # another job may be pruning too
+            is_cache_file = file.match("[0-9a-f]" * 32 + ".u8") or file.match(f"{storage.PARTIAL}*")
+            if is_cache_file and file.stat().st_mtime < time.time() - DAY and not is_current(file):
                 file.unlink()
 
 
 def seconds_at(frame: int, fps: float, gaps: Spans) -> float:
+    """The time in the recording at which a frame of the cache begins."""
     seconds = frame / fps
     for start, end in gaps:
-        seconds += (end - start) * (start <= seconds)
+        if start <= seconds:
+            seconds += end - start
     return seconds
 
 
 def build(
-    videos: list[Found], fps: float, folder: Path, note: Note = say, threads: int | None = None
+    videos: list[VideoOnDisk],
+    fps: float,
+    folder: Path,
+    note: Note = say,
+    threads: int | None = None,
 ) -> list[Video]:
-    """Decode, in parallel, what the cache does not hold whole.
+    """Decode, in parallel, each video that is not yet in the cache.
 
-    A damaged video is left out. A fault of the disk or the share stops the run.
+    A damaged video is left out. A fault of a disk or a network share stops the run.
     """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     files = [folder / file_name(video.source, fps) for video in videos]
     prune(folder, set(files))
     cores = threads or processes.cores()
-    with ThreadPoolExecutor(cores) as readers:
-        labels = list(readers.map(read_label, files))
-    with processes.pool(cores) as pool:
-        jobs = {
-            n: pool.submit(decode, videos[n].source, fps, files[n])
-            for n, label in enumerate(labels)
-            if not label
+    with ThreadPoolExecutor(cores) as verifiers:
+        trailers = list(verifiers.map(verify, files))
+    with processes.pool(cores) as decoders:
+        decoding = {
+            n: decoders.submit(decode, videos[n].source, fps, files[n])
+            for n, trailer in enumerate(trailers)
+            if not trailer
         }
-        for n in tqdm(jobs, "decoding", unit="video", delay=2, disable=None):
+        for n in tqdm(decoding, "decoding", unit="video", delay=2, disable=None):
             try:
-                labels[n] = jobs[n].result()
+                trailers[n] = decoding[n].result()
             except ValueError as damage:
                 note(f"left out: {damage}")
-    result = []
-    for video, file, label in zip(videos, files, labels, strict=True):
-        if label and label.remark:
-            note(f"{video.source.path}: {label.remark}")
-        if label:
-            result.append(
+    decoded = []
+    for video, file, trailer in zip(videos, files, trailers, strict=True):
+        if trailer and trailer.warning:
+            note(f"{video.source.path}: {trailer.warning}")
+        if trailer:
+            decoded.append(
                 Video(
                     name=video.name,
                     label=video.label,
                     unit=video.unit,
-                    frames=partial(frames_of, video.source, fps, file, label),
-                    seconds=partial(seconds_at, fps=fps, gaps=label.gaps),
-                    digest=label.digest,
+                    frames=partial(load_frames, video.source, fps, file, trailer),
+                    seconds=partial(seconds_at, fps=fps, gaps=trailer.gaps),
+                    digest=trailer.digest,
                     path=str(video.source.path),
                 )
             )
-    return result
+    return decoded

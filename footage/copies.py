@@ -1,4 +1,4 @@
-"""Videos that show the same footage. They count once, or stay on one side of any split that we draw."""
+"""Videos that show the same footage. They count once, or stay on one side of any split that we make."""
 
 import hashlib
 import os
@@ -7,17 +7,18 @@ from collections import Counter
 from dataclasses import replace
 
 from ..runtime.terminal import Note
-from .names import Found
+from .names import NO_CLASS, VideoOnDisk
 
-BOTH_SIDES = "on both sides of the split, which flatters every figure"
+BOTH_SIDES = "on both sides of the split, which makes every score optimistic"
 
 
-def size_of(video: Found) -> tuple[int, int]:
+def size_of(video: VideoOnDisk) -> tuple[int, int]:
+    """Its number of images, and the bytes in its last file. Copies must agree in these."""
     last = video.source.path.parent / (video.source.images or [video.source.path.name])[-1]
     return len(video.source.images), last.stat().st_size if last.is_file() else 0
 
 
-def content_of(video: Found) -> str:
+def content_hash(video: VideoOnDisk) -> str:
     digest = hashlib.sha256()
     for file in filter(os.path.isfile, video.source.files()):
         with open(file, "rb") as opened:
@@ -25,22 +26,25 @@ def content_of(video: Found) -> str:
     return digest.hexdigest()
 
 
-def counted_once(videos: list[Found], classes: list[str], note: Note) -> list[Found]:
-    """Identical videos, unless their maker set them apart: by class, by split, or by name."""
+def drop_copies(videos: list[VideoOnDisk], classes: list[str], note: Note) -> list[VideoOnDisk]:
+    """Identical videos count once, unless the data set gives them different classes, splits or names."""
     sizes = {video.name: size_of(video) for video in videos}
-    uses = Counter(sizes.values())
-    copies = []
-    groups: dict[str, list[Found]] = {}  # those that are kept, by their content
+    size_counts = Counter(sizes.values())
+    dropped = []
+    by_content: dict[str, list[VideoOnDisk]] = {}
+    # The one that stays comes first: it has a class, then a split, then the shortest path.
     for video in sorted(
-        videos, key=lambda video: (video.label < 0, not video.split, len(str(video.source.path)))
+        videos,
+        key=lambda video: (video.label == NO_CLASS, not video.split, len(str(video.source.path))),
     ):
-        is_suspect = uses[sizes[video.name]] > 1 and sizes[video.name][1] > 0  # only these are read
-        content = content_of(video) if is_suspect else video.name
-        group = groups.setdefault(content, [])
-        twin = next((other for other in group if repeats(video, other)), None)
-        if twin:
-            twin.paths.extend(video.paths)
-            copies.append(video.source.path)
+        size = sizes[video.name]
+        could_be_copy = size_counts[size] > 1 and size[1] > 0  # only these need to be read
+        content = content_hash(video) if could_be_copy else video.name
+        group = by_content.setdefault(content, [])
+        original = next((other for other in group if is_redundant(video, other)), None)
+        if original:
+            original.aliases.extend(video.aliases)
+            dropped.append(video.source.path)
             continue
         group.append(replace(video, unit=content))
         pair = f"{group[0].source.path} and {video.source.path} are the same video"
@@ -48,29 +52,30 @@ def counted_once(videos: list[Found], classes: list[str], note: Note) -> list[Fo
             note(f"{pair}, with two labels: {classes[group[0].label]} and {classes[video.label]}")
         if group[0].split != video.split:
             note(f"{pair}, {BOTH_SIDES}")
-    if copies:
-        note(f"identical videos count once: {len(copies)} are copies, such as {min(copies)}")
-    return [video for group in groups.values() for video in group]
+    if dropped:
+        note(f"identical videos count once: {len(dropped)} are copies, such as {min(dropped)}")
+    return [video for group in by_content.values() for video in group]
 
 
-def repeats(video: Found, other: Found) -> bool:
-    return video.split in (other.split, None) and (
-        video.label < 0 or (video.label, video.place) == (other.label, other.place)
-    )
+def is_redundant(copy: VideoOnDisk, original: VideoOnDisk) -> bool:
+    same_place = (copy.label, copy.path_in_class) == (original.label, original.path_in_class)
+    return copy.split in (original.split, None) and (same_place or copy.label == NO_CLASS)
 
 
-def note_divided_videos(videos: list[Found], note: Note) -> None:
+def note_divided_videos(videos: list[VideoOnDisk], note: Note) -> None:
     """A split that was made frame by frame puts some frames of each video on either side."""
-    training = {
-        (video.label, video.stem): video.source for video in videos if video.split == "train"
-    }
+    runs = [video for video in videos if video.source.images]
+    training = {(video.label, video.stem): video.source for video in runs if video.split == "train"}
     divided = []
-    for video in videos:
-        twin = training.get((video.label, video.stem))
-        is_pair = video.split == "test" and video.source.images and twin and twin.images
-        # Two videos that only share a name both have a first frame.
-        if twin and is_pair and set(twin.images).isdisjoint(video.source.images):
-            divided.append(f"{twin.path} and {video.source.path}")
+    for video in runs:
+        namesake = training.get((video.label, video.stem))
+        # Two videos that merely share a name would both have a first frame.
+        if (
+            video.split == "test"
+            and namesake
+            and set(namesake.images).isdisjoint(video.source.images)
+        ):
+            divided.append(f"{namesake.path} and {video.source.path}")
     if divided:
         note(
             f"{divided[0]} are frames of the same video, {BOTH_SIDES}."
@@ -78,20 +83,23 @@ def note_divided_videos(videos: list[Found], note: Note) -> None:
         )
 
 
-def kept_together(videos: list[Found]) -> list[Found]:
-    """Videos of one content, or of one class and name, become a unit. It has its first one's name."""
-    uses = Counter((video.label, video.stem) for video in videos)
-    # A content, a class and name, or a unit -> the unit that it joins.
-    joins: dict[object, str] = {}
+def group_into_units(videos: list[VideoOnDisk]) -> list[VideoOnDisk]:
+    """Videos with the same content, or the same class and name, form a unit that no split divides.
 
-    def unit(name: str) -> str:
-        return unit(joins[name]) if name in joins else name
+    This is a union-find. A unit has the name of its first video.
+    """
+    stem_counts = Counter((video.label, video.stem) for video in videos)
+    first_with: dict[tuple, str] = {}  # the first video with each content, or class and name
+    parent: dict[str, str] = {}
+
+    def unit_of(name: str) -> str:
+        return unit_of(parent[name]) if name in parent else name
 
     for video in videos:
-        # A common word, such as video or flow, names no clip. Its folder does.
-        is_word = uses[video.label, video.stem] > 2 and not re.search(r"\d", video.stem)
-        clip = video.paths[0].parent.name if is_word else video.stem
+        # A common word, such as "video" or "flow", does not identify a clip. Its folder does.
+        is_word = stem_counts[video.label, video.stem] > 2 and not re.search(r"\d", video.stem)
+        clip = video.aliases[0].parent.name if is_word else video.stem
         for key in ((video.label, clip), (video.unit,)):
-            units = sorted({unit(video.name), unit(joins.setdefault(key, video.name))})
-            joins |= dict.fromkeys(units[1:], units[0])
-    return [replace(video, unit=unit(video.name)) for video in videos]
+            units = sorted({unit_of(video.name), unit_of(first_with.setdefault(key, video.name))})
+            parent |= dict.fromkeys(units[1:], units[0])
+    return [replace(video, unit=unit_of(video.name)) for video in videos]

@@ -1,4 +1,4 @@
-"""A folder of footage to a list of videos, each with its name, class and split."""
+"""Finds the videos of a data set, each with its name, class and split."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,94 +9,108 @@ from pathlib import Path
 from ..config import Classes, Refusal
 from ..partition import Labelled, class_counts
 from ..runtime.terminal import Note, say
-from . import copies, listing, splits
-from .names import Found, plain
+from . import copies, splits
+from .listing import Listing, passed_over_line, walk
+from .names import NO_CLASS, VideoOnDisk, normalize
 
 
 def class_of(path: str, folders: dict[str, list[str]]) -> int | None:
-    """The class that some folder of a path belongs to."""
-    parts = plain(path).lower().split("/")
-    owners = [
+    """The label of the class that one of the path's folders belongs to."""
+    parts = normalize(path).lower().split("/")
+    matches = [
         name
         for name, patterns in folders.items()
         if any(
-            fnmatchcase(part.strip(), plain(one).lower())
+            fnmatchcase(part.strip(), normalize(pattern).lower())
             for part in parts
-            for one in (name, *patterns)
+            for pattern in (name, *patterns)
         )
     ]
-    if len(owners) > 1:
+    if len(matches) > 1:
         raise Refusal(
-            f"{path} names both {owners[0]} and {owners[1]}: rename a folder, or mend --classes"
+            f"{path} names both {matches[0]} and {matches[1]}: rename a folder, or fix --classes"
         )
-    return list(folders).index(owners[0]) if owners else None
+    return list(folders).index(matches[0]) if matches else None
 
 
-def videos_in(found: listing.Listing, root: Path, folders: dict[str, list[str]]) -> Iterator[Found]:
-    """One folder's. They have no name yet, and the label -1 if it has no class."""
-    below = found.folder.relative_to(root)
-    label, split = class_of(below.as_posix(), folders), splits.of_folders(below.parts)
-    depth = sum(class_of(parent.as_posix(), folders) is not None for parent in below.parents)
-    inner = Path(*below.parts[len(below.parts) - depth :])  # the folders below the class's
-    is_clip = depth > 0 and not splits.of_folders([below.name])
-    for source in found.sources:
-        # A clip's only frames are named after its folder.
-        paths = [found.folder] if is_clip and source.images and len(found.sources) == 1 else []
-        paths.append(found.folder / source.name)
-        yield Found("", -1 if label is None else label, split, source, paths, inner / source.name)
+def videos_in(listing: Listing, root: Path, folders: dict[str, list[str]]) -> Iterator[VideoOnDisk]:
+    """The videos of one folder. They get their names later, once all stems are known."""
+    relative = listing.folder.relative_to(root)
+    label = class_of(relative.as_posix(), folders)
+    # The number of folders between the class's folder and these videos.
+    depth = sum(class_of(parent.as_posix(), folders) is not None for parent in relative.parents)
+    below_class = Path(*relative.parts[len(relative.parts) - depth :])
+    is_clip_folder = (
+        depth > 0 and len(listing.sources) == 1 and not splits.of_folders([relative.name])
+    )
+    for source in listing.sources:
+        # Frames that have a folder to themselves are named after it.
+        aliases = [listing.folder] if is_clip_folder and source.images else []
+        yield VideoOnDisk(
+            name="",
+            label=NO_CLASS if label is None else label,
+            split=splits.of_folders(relative.parts),
+            source=source,
+            aliases=[*aliases, listing.folder / source.name],
+            path_in_class=below_class / source.name,
+        )
 
 
-def find_videos(root: Path, folders: dict[str, list[str]], note: Note = say) -> list[Found]:
-    """In name order. What a user should know of them goes to `note`."""
+def find_videos(root: Path, folders: dict[str, list[str]], note: Note = say) -> list[VideoOnDisk]:
+    """Sorted by name. Whatever a user should know about them is passed to `note`."""
 
     def refuse(error: OSError) -> None:
         raise Refusal(f"cannot read the folder {error.filename} ({error.strerror}): fix --data")
 
-    listings = list(listing.walk(root, refuse))
+    listings = list(walk(root, refuse))
     videos = [
-        video for found in listings if found.sources for video in videos_in(found, root, folders)
+        video
+        for listing in listings
+        if listing.sources
+        for video in videos_in(listing, root, folders)
     ]
     if not videos:
         raise Refusal(
             f"{root} holds no footage: give --data a folder with one folder for each class"
         )
-    passed_over = [path for found in listings for path in found.passed_over]
+    passed_over = [path for listing in listings for path in listing.passed_over]
     if passed_over:
-        note(listing.passed_over_line(passed_over))
-    files = [path for found in listings for path in found.paperwork]
-    files += splits.possible_lists(passed_over)
-    lists = splits.lists_among(files, videos, note)
+        note(passed_over_line(passed_over))
+    files = [path for listing in listings for path in listing.text_files]
+    files += splits.of_unknown_type(passed_over)
+    lists = splits.find_lists(files, videos, note)
     tables = [file for file in files if file.suffix.lower() in (".csv", ".tsv", ".xlsx")]
     for file in sorted(set(tables) - set(lists))[:5]:
         note(f"the table {file} is not read: labels come from folders")
 
-    videos = splits.with_lists(with_own_names(videos, root), lists, note)
-    videos = with_own_names(copies.counted_once(videos, list(folders), note), root)
-    strays = [video.source.path.parent for video in videos if video.label < 0]
-    if strays:
-        raise Refusal(f"{strays[0]} maps to no class: move it, or name it in a --classes file")
-    videos = splits.settled(videos, lists, root, note)
+    videos = splits.apply_lists(with_unique_names(videos, root), lists, note)
+    # Dropping a copy may leave a stem unique, so the videos are named again.
+    videos = with_unique_names(copies.drop_copies(videos, list(folders), note), root)
+    unlabelled = [video.source.path.parent for video in videos if video.label == NO_CLASS]
+    if unlabelled:
+        raise Refusal(f"{unlabelled[0]} maps to no class: move it, or name it in a --classes file")
+    videos = splits.check_split(videos, lists, root, note)
     copies.note_divided_videos(videos, note)
-    return copies.kept_together(sorted(videos, key=lambda video: video.name))
+    return copies.group_into_units(sorted(videos, key=lambda video: video.name))
 
 
-def with_own_names(videos: list[Found], root: Path) -> list[Found]:
-    """fight/001 and noFight/001 are two videos."""
-    uses = Counter(video.stem for video in videos)
-    named: dict[str, Found] = {}
+def with_unique_names(videos: list[VideoOnDisk], root: Path) -> list[VideoOnDisk]:
+    """A stem that is used twice gets its folder in front, as in fight/001 and noFight/001."""
+    stem_counts = Counter(video.stem for video in videos)
+    named: dict[str, VideoOnDisk] = {}
     for video in videos:
-        folder = plain(video.source.path.parent.relative_to(root).as_posix())
-        name = f"{folder}/{video.stem}" if uses[video.stem] > 1 else video.stem
+        folder = normalize(video.source.path.parent.relative_to(root).as_posix())
+        name = f"{folder}/{video.stem}" if stem_counts[video.stem] > 1 else video.stem
         if name in named:
             raise Refusal(
-                f"{named[name].source.path} and {video.source.path} have one name: rename one"
+                f"{named[name].source.path} and {video.source.path} have the same name: rename one"
             )
         named[name] = replace(video, name=name)
     return list(named.values())
 
 
-def print_found(parts: dict[str, Sequence[Labelled]], classes: Classes) -> None:
-    """Videos by class and split."""
+def print_counts(parts: dict[str, Sequence[Labelled]], classes: Classes) -> None:
+    """A table of the videos, by class and split."""
     width = max(map(len, classes.names))
     counts = {title: class_counts(videos, len(classes)) for title, videos in parts.items()}
     print(" " * width + "".join(f"{title:>8}" for title in counts))

@@ -1,4 +1,7 @@
-"""A folder's files to its recordings. A source is one video file, or the numbered images of one video."""
+"""Finds the videos among a folder's files. A source is one video file, or a run of images.
+
+A run is the images whose names differ only in a number or a time, such as yard_1.jpg and yard_2.jpg.
+"""
 
 import calendar
 import errno
@@ -16,8 +19,8 @@ from statistics import median_low
 VIDEOS = {"mp4", "m4v", "mkv", "webm", "avi", "mov", "ts", "mts", "m2ts", "mpg", "mpeg", "m2v", "wmv", "asf",
           "flv", "3gp", "dav", "h264", "264", "h265", "265", "hevc", "mjpeg", "mjpg", "gif"}
 IMAGES = {"png", "jpg", "jpeg", "bmp", "webp", "tif", "tiff"}
-PAPERWORK = {"txt", "md", "csv", "tsv", "xlsx", "json", "jsonl", "toml", "xml", "log", "db", "ini", "idx",
-             "srt", "m3u8", "thumb"}
+TEXT_FILES = {"txt", "md", "csv", "tsv", "xlsx", "json", "jsonl", "toml", "xml", "log", "db", "ini", "idx",
+              "srt", "m3u8", "thumb"}
 # fmt: on
 # Hidden folders, indexes, thumbnails and recycle bins, as systems and NAS boxes name them.
 SYSTEM_FOLDER = re.compile(
@@ -25,9 +28,9 @@ SYSTEM_FOLDER = re.compile(
     r"|[#@$]recycle(\.bin)?|recycle[rd]|Network Trash Folder|#snapshot|@recently-snapshot",
     re.IGNORECASE,
 )
-NUMBERED = re.compile(r"(.*\D|)(\d+)(\D*)", re.DOTALL)  # its start, its last number, its ending
-TIMED = re.compile(
-    r"""^(?P<start>.*?)(?<!\d)
+NUMBERED_NAME = re.compile(r"(?P<prefix>.*\D|)(?P<number>\d+)(?P<ending>\D*)", re.DOTALL)
+TIMED_NAME = re.compile(
+    r"""^(?P<prefix>.*?)(?<!\d)
     (?: (?P<dated> 20\d\d\D?(?:0[1-9]|1[0-2])\D?[0-3]\d \D? [0-2]\d\D?[0-5]\d\D?[0-5]\d )
       | (?P<of_day> [0-2]\d[-:.][0-5]\d[-:.][0-5]\d )
       | (?P<unix> 1\d{9} ) )
@@ -35,12 +38,13 @@ TIMED = re.compile(
     re.VERBOSE,
 )
 DAY = 24 * 3600
-Run = list[tuple[float, str]]  # each frame's number or time, and its file's name
+Run = list[tuple[float, str]]  # each image's number or time, and its file name
+Pattern = tuple[str, str]  # what the names of a run have before and after the number or time
 
 
 @dataclass(frozen=True)
 class Source:
-    path: Path  # the video file, or the images' folder and the common start of their names
+    path: Path  # the video file, or the images' folder and the common prefix of their names
     images: tuple[str, ...] = ()  # file names, in order
 
     @property
@@ -52,10 +56,10 @@ class Source:
         return [f"{folder}{os.sep}{name}" for name in self.images or [self.path.name]]
 
     def stats(self) -> list[tuple[str, int, int, int]]:
-        """Each file's name, size and times. No program can set the last, so it tells any change."""
+        """Each file's name, size, mtime and ctime. No program can set ctime, so it reveals any change."""
         try:
-            found = zip(self.images or [self.path.name], map(os.stat, self.files()), strict=True)
-            return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found]
+            results = zip(self.images or [self.path.name], map(os.stat, self.files()), strict=True)
+            return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in results]
         except OSError:  # reading it will say what is wrong
             return []
 
@@ -66,35 +70,41 @@ class Listing:
 
     folder: Path
     sources: list[Source] = field(default_factory=list)
-    paperwork: list[Path] = field(default_factory=list)  # text and indexes, which hold no footage
+    text_files: list[Path] = field(default_factory=list)  # and indexes: they hold no footage
     passed_over: list[Path] = field(default_factory=list)  # all the rest, which the user is told of
 
 
+def is_broken_link(path: Path) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
+
+
+def broken_link_error(path: Path) -> OSError:
+    return OSError(errno.ENOLINK, f"it is a link to the missing {path.readlink()}", str(path))
+
+
 def require_file(path: Path) -> None:
-    if path.is_symlink() and not path.exists():
-        raise OSError(errno.ENOLINK, f"it is a link to the missing {path.readlink()}", str(path))
+    if is_broken_link(path):
+        raise broken_link_error(path)
     if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
         raise ValueError("it is not a regular file")
 
 
 def walk(
-    root: Path, fail: Callable[[OSError], None], skip: Callable[[Path], bool] = lambda folder: False
+    root: Path,
+    on_error: Callable[[OSError], None],
+    skip: Callable[[Path], bool] = lambda folder: False,
 ) -> Iterator[Listing]:
-    """`fail` is told of each folder that cannot be listed."""
+    """`root` and each folder below it. `on_error` is called for each one that cannot be listed."""
     seen = set()
-    for folder, folders, files in os.walk(root, onerror=fail, followlinks=True):
+    for folder, folders, files in os.walk(root, onerror=on_error, followlinks=True):
         if os.path.realpath(folder) in seen:  # such as a link back to a folder already read
             folders.clear()
             continue
         seen.add(os.path.realpath(folder))
         listing = list_folder(Path(folder), files)
         for path in listing.passed_over:
-            try:  # a link to a folder that is not mounted looks like a file
-                require_file(path)
-            except (FileNotFoundError, ValueError):
-                pass
-            except OSError as error:
-                fail(error)
+            if is_broken_link(path):  # it looks like a file, but may lead to an unmounted folder
+                on_error(broken_link_error(path))
         system_folders = sorted(filter(SYSTEM_FOLDER.fullmatch, folders))
         listing.passed_over += [Path(folder, name) for name in system_folders]
         folders[:] = sorted(
@@ -105,30 +115,32 @@ def walk(
 
 def list_folder(folder: Path, files: list[str]) -> Listing:
     listing = Listing(folder)
-    runs: dict[tuple[str, str], Run] = defaultdict(list)  # by the start and ending of their names
+    runs: dict[Pattern, Run] = defaultdict(list)
     parts = [name.rpartition(".") for name in sorted(files)]
-    films = {stem for stem, _, suffix in parts if suffix.lower() in VIDEOS - {"gif"}}
+    video_stems = {stem for stem, _, suffix in parts if suffix.lower() in VIDEOS - {"gif"}}
     for stem, dot, suffix in parts:
         name, suffix = stem + dot + suffix, suffix.lower()
-        numbered = suffix in IMAGES and NUMBERED.fullmatch(stem)
-        is_thumbnail = stem in films and suffix in (*IMAGES, "gif")
+        numbered = suffix in IMAGES and NUMBERED_NAME.fullmatch(stem)
+        is_thumbnail = stem in video_stems and suffix in (*IMAGES, "gif")
         if name.startswith(".") or is_thumbnail:
             listing.passed_over.append(folder / name)
         elif numbered:
-            runs[numbered[1].rstrip("_-. "), numbered[3]].append((int(numbered[2]), name))
+            pattern = numbered["prefix"].rstrip("_-. "), numbered["ending"]
+            runs[pattern].append((int(numbered["number"]), name))
         elif dot and suffix in VIDEOS:
             listing.sources.append(Source(folder / name))
-        elif dot and suffix in PAPERWORK:
-            listing.paperwork.append(folder / name)
+        elif dot and suffix in TEXT_FILES:
+            listing.text_files.append(folder / name)
         else:
             listing.passed_over.append(folder / name)
-    has_videos = any(source.path.stem in films for source in listing.sources)
+    beside_videos = any(source.path.stem in video_stems for source in listing.sources)
     taken = set(files)  # a source is known by its path, so no two may share one
-    for (start, ending), frames in sorted(by_time(runs)):
-        places, names = zip(*frames, strict=True)
-        if follow_closely(places, has_videos) and not re.search("thumb|analys", ending):
-            start = start or folder.name
-            name = next((name for name in (start, start + ending) if name not in taken), names[0])
+    for (prefix, ending), run in sorted(regroup_by_time(runs)):
+        positions, names = zip(*run, strict=True)
+        # ZoneMinder writes thumbnails, and "analyse" copies, beside its frames.
+        if are_frames(positions, beside_videos) and not re.search("thumb|analys", ending):
+            prefix = prefix or folder.name
+            name = next((name for name in (prefix, prefix + ending) if name not in taken), names[0])
             taken.add(name)
             listing.sources.append(Source(folder / name, names))
         else:
@@ -138,52 +150,59 @@ def list_folder(folder: Path, files: list[str]) -> Listing:
 
 def seconds_in(name: str) -> float:
     """The time in an image's name: a date and a time, a time of day, or Unix time."""
-    (match,) = TIMED.finditer(name)
+    (match,) = TIMED_NAME.finditer(name)
     digits = re.sub(r"\D", "", match["dated"] or f"19700101{match['of_day'] or '000000'}")
-    fields = [int(digits[:4]), *(int(digits[n : n + 2]) for n in range(4, 14, 2))]
+    fields = [int(digits[:4]), *(int(digits[n : n + 2]) for n in range(4, 14, 2))]  # year to second
     return calendar.timegm(tuple(fields)) + float(f"{match['unix'] or 0}.{match['fraction'] or 0}")
 
 
-def by_time(runs: dict[tuple[str, str], Run]) -> list[tuple[tuple[str, str], Run]]:
-    """Each run in order. Images that are named by their time make one, whatever numbers differ."""
-    pools = defaultdict(list)
-    for key, frames in runs.items():
-        match = TIMED.fullmatch(frames[0][1])
-        if match and all(TIMED.fullmatch(name) for _, name in frames):
-            pools[match["start"].rstrip("_-. "), match["ending"], match["counter"] is None].append(
-                key
-            )
-        frames.sort()
+def regroup_by_time(runs: dict[Pattern, Run]) -> list[tuple[Pattern, Run]]:
+    """Sort each run, and join those whose names hold times.
+
+    By its last number alone, 12-00-59.jpg would be in another run than 12-01-00.jpg.
+    """
+    candidates = defaultdict(list)  # the patterns of the runs that may belong together
+    for pattern, run in runs.items():
+        timed = TIMED_NAME.fullmatch(run[0][1])
+        if timed and all(TIMED_NAME.fullmatch(name) for _, name in run):
+            has_counter = timed["counter"] is not None
+            candidates[timed["prefix"].rstrip("_-. "), timed["ending"], has_counter].append(pattern)
+        run.sort()
     timed_runs = []
-    for (start, ending, only_times), keys in pools.items():
-        order = sorted((seconds_in(name), n, name) for key in keys for n, name in runs[key])
-        run = [(seconds, name) for seconds, _, name in order]
-        # Before a counter, times that lie far apart are the names of several videos.
-        if only_times or follow_closely([seconds for seconds, _ in run], False):
-            for key in keys:
-                del runs[key]
-            # With no date, the evening comes before a gap of half a day.
-            evening = [
-                n for n in range(1, len(run)) if run[n - 1][0] + DAY / 2 < run[n][0] < DAY
-            ] or [0]
-            timed_runs.append(((start, ending), run[evening[0] :] + run[: evening[0]]))
+    for (prefix, ending, has_counter), patterns in candidates.items():
+        images = (image for pattern in patterns for image in runs[pattern])
+        in_order = sorted((seconds_in(name), number, name) for number, name in images)
+        times = [seconds for seconds, _, _ in in_order]
+        # If a counter follows the time, times that lie far apart are the names of separate videos.
+        if not has_counter or are_frames(times, beside_videos=False):
+            for pattern in patterns:
+                del runs[pattern]
+            run = [(seconds, name) for seconds, _, name in in_order]
+            # Times with no date may cross midnight. The run then begins after a gap of half a day.
+            after_gap = (n for n in range(1, len(run)) if times[n - 1] + DAY / 2 < times[n] < DAY)
+            first = next(after_gap, 0)
+            timed_runs.append(((prefix, ending), run[first:] + run[:first]))
     return [*runs.items(), *timed_runs]
 
 
-def follow_closely(places: Sequence[float], beside_videos: bool) -> bool:
-    """Frames do, where snapshots are far apart, or few and beside a video file. A float is a time."""
-    steps = [later - earlier for earlier, later in pairwise(sorted(set(places)))]
-    if isinstance(places[0], float):
-        return len(places) >= (10 if beside_videos else 3) and median_low(steps or [DAY]) <= 2
+def are_frames(positions: Sequence[float], beside_videos: bool) -> bool:
+    """Whether images at these numbers (ints) or times (floats) are the frames of a video.
+
+    Frames follow each other closely. Snapshots are far apart, or are few and lie beside video files.
+    """
+    steps = [later - earlier for earlier, later in pairwise(sorted(set(positions)))]
+    if isinstance(positions[0], float):
+        return len(positions) >= (10 if beside_videos else 3) and median_low(steps or [DAY]) <= 2
     is_even = len(steps) >= 4 and max(steps) < 1.2 * min(steps)
-    is_close = median_low(steps) <= 100 if steps else places[0] <= 1
-    return (is_even or is_close) and not (beside_videos and len(places) < 3)
+    is_close = median_low(steps) <= 100 if steps else positions[0] <= 1
+    return (is_even or is_close) and not (beside_videos and len(positions) < 3)
 
 
 def pauses(names: Sequence[str]) -> dict[int, float]:
-    """Among frames that are named by their time: the seconds that are missing before frame n."""
-    times = [seconds_in(name) for name in names] if all(map(TIMED.fullmatch, names)) else []
-    steps = [later - earlier + DAY * (later < earlier) for earlier, later in pairwise(times)]
+    """For frames that are named by their time: the seconds that are missing before frame n."""
+    times = [seconds_in(name) for name in names] if all(map(TIMED_NAME.fullmatch, names)) else []
+    # A time of day goes back to 0 at midnight.
+    steps = [b - a if b >= a else b - a + DAY for a, b in pairwise(times)]
     usual = median_low([step for step in steps if step] or [0])
     return {n: step - usual for n, step in enumerate(steps, 1) if step > max(1, 5 * usual)}
 

@@ -1,4 +1,4 @@
-"""Videos' names, and lists of them: those of a split, and those of a site."""
+"""The names of videos, and lists of them, such as a split's or a site's."""
 
 import re
 import unicodedata
@@ -13,84 +13,86 @@ from ..runtime import storage, tables
 from ..runtime.terminal import printable
 from .listing import VIDEOS, Source
 
-HEADINGS = ["video", "videos", "name", "file", "filename", "path"]
+HEADINGS = ["video", "videos", "name", "file", "filename", "path"]  # of a table's column of videos
+NO_CLASS = -1  # the label of a video in a folder that belongs to no class
 
 
 @dataclass(frozen=True)
-class Found(Labelled):
-    """A video on disk."""
+class VideoOnDisk(Labelled):
+    """A video of a data set, before it is decoded."""
 
     split: str | None  # "train", "test", or None if the data has no split
     source: Source
-    paths: list[Path]  # what a list may call it or its copies, with no extension
-    place: Path  # its path below its class's folder, which a copy shares
+    aliases: list[Path]  # the paths by which a list may name it or its copies, without a suffix
+    path_in_class: Path  # its path below its class's folder
 
     @property
     def stem(self) -> str:
-        """Its name, unless another video has it too."""
-        return plain(self.paths[0].name) or "unnamed"
+        """Its name, unless another video has the same stem."""
+        return normalize(self.aliases[0].name) or "unnamed"
 
 
-def plain(name: str) -> str:
-    """macOS stores accents in another form than they are typed, and a name may hold any bytes."""
+def normalize(name: str) -> str:
+    """macOS stores accents in another form than they are typed in, and a name may hold any bytes."""
     return printable(unicodedata.normalize("NFC", name).strip())
 
 
-class Index:
-    """Finds what a line means: a video's exact name, or else the end of its path."""
+class VideoIndex:
+    """Finds the video that a line of a list means: by its exact name, or else by the end of its path."""
 
-    def __init__(self, videos: list[Found]) -> None:
-        self.exact = {video.name: [video] for video in videos}
-        self.endings: dict[tuple[str, ...], list[Found]] = defaultdict(list)
+    def __init__(self, videos: list[VideoOnDisk]) -> None:
+        self.by_name = {video.name: [video] for video in videos}
+        self.by_ending: dict[tuple[str, ...], list[VideoOnDisk]] = defaultdict(list)
         for video in videos:
-            for path in video.paths:
-                parts = Path(plain(str(path)).lower()).parts
+            for path in video.aliases:
+                parts = Path(normalize(str(path)).lower()).parts
                 for start in range(len(parts)):
-                    self.endings[parts[start:]].append(video)
-        folders = [set(plain(str(video.paths[0].parent)).lower().split("/")) for video in videos]
-        self.telling = set.union(*folders) - set.intersection(*folders)  # these tell videos apart
+                    self.by_ending[parts[start:]].append(video)
+        parents = [normalize(str(video.aliases[0].parent)).lower() for video in videos]
+        folders = [set(parent.split("/")) for parent in parents]
+        # The folder names that some videos have in their path, and others do not.
+        self.distinctive_folders = set.union(*folders) - set.intersection(*folders)
 
-    def find(self, line: str) -> list[Found]:
-        """Several are forms of one video, such as its file and its frames."""
+    def find(self, line: str) -> list[VideoOnDisk]:
+        """Empty if the line is unclear. Several results are forms of one video, such as file and frames."""
         first_cell = re.split(r"[,;\t]", line)[0].strip('" ')
         without_label = re.sub(r"(\s+-?\d+)+$", "", first_cell)  # as in "fight/001.mp4 1"
-        for text in map(plain, (line, line.strip('" '), first_cell, without_label)):
-            if text in self.exact:
-                return self.exact[text]
+        for text in map(normalize, (line, line.strip('" '), first_cell, without_label)):
+            if text in self.by_name:
+                return self.by_name[text]
             path = PurePosixPath(text.replace("\\", "/").lower())
             parts = (path.with_suffix("") if path.suffix[1:] in VIDEOS else path).parts
-            while parts and parts not in self.endings and parts[0] not in self.telling:
-                parts = parts[1:]  # a list's folders may differ from those on disk
-            found = self.endings.get(parts, [])
-            if len({(video.label, video.split, video.stem) for video in found}) == 1:
-                return found
+            # A list's leading folders may differ from those on disk, but a class's may not.
+            while (
+                parts and parts not in self.by_ending and parts[0] not in self.distinctive_folders
+            ):
+                parts = parts[1:]
+            matches = self.by_ending.get(parts, [])
+            if len({(video.label, video.split, video.stem) for video in matches}) == 1:
+                return matches
         return []
 
-    def read(self, path: Path) -> dict[str, list[Found]]:
-        """One video a line. It is a table only if a heading comes before any video."""
-        lines = [
-            line
-            for line in storage.read_text(path).splitlines()
-            if line.strip(" \t,;") or line in self.exact
-        ]
-        above = "\n".join(takewhile(lambda line: not self.find(line), lines))
+    def read_list(self, path: Path) -> dict[str, list[VideoOnDisk]]:
+        """Each line, and what it names. The file is a table if a heading comes before any video."""
+        text = storage.read_text(path)
+        lines = [line for line in text.splitlines() if line.strip(" \t,;") or line in self.by_name]
+        before_videos = "\n".join(takewhile(lambda line: not self.find(line), lines))
         for heading in HEADINGS:
-            if tables.read_rows(above, {heading}, path):
-                header, *rows = tables.read_rows(storage.read_text(path), {heading}, path)
+            if tables.read_rows(before_videos, {heading}, path):
+                header, *rows = tables.read_rows(text, {heading}, path)
                 column = [cell.lower() for cell in header].index(heading)
-                return {
-                    row[column]: self.find(row[column]) for row in rows if any(row[column:][:1])
-                }
+                lines = [row[column] for row in rows if column < len(row) and row[column]]
+                break
         return {line: self.find(line) for line in lines}
 
 
-def named_in(path: Path, videos: list[Found]) -> list[Found]:
+def named_in(path: Path, videos: list[VideoOnDisk]) -> list[VideoOnDisk]:
     """The training videos that a list names."""
-    chosen = set()
-    for line, found in Index(videos).read(path).items():
-        if not found or found[0].split == "test":
+    names = set()
+    for line, matches in VideoIndex(videos).read_list(path).items():
+        if not matches or matches[0].split == "test":
             raise Refusal(
-                f"{path} names {line.strip()}, which is no training video here, or several: mend the list"
+                f"{path} names {line.strip()}, which matches no training video, or several: fix the list"
             )
-        chosen |= {video.name for video in found}
-    return [video for video in videos if video.name in chosen]
+        names |= {video.name for video in matches}
+    return [video for video in videos if video.name in names]

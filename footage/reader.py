@@ -1,4 +1,4 @@
-"""A source to pictures at the gate's rate, each with the 64x64 frame that the CNN is given."""
+"""Reads a video file or a run of images, and samples its frames at the gate's rate."""
 
 import io
 import math
@@ -12,110 +12,118 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..config import MAX_VLM_SIZE
-from .account import Account, Timed, check_length, check_size
+from .coverage import Coverage, TimedFrames, check_length, check_size
 from .listing import Source, pauses, require_file
 
-SIDE = 64  # the paper's frames are 64x64, and all footage is brought to that for the CNN
+SIDE = 64  # the paper's frames are 64x64, and all footage is resized to that for the CNN
 
 
-class Shot(NamedTuple):
-    """A picture that is on show at one or more of the times 0, 1/fps, 2/fps, ..."""
+class Frame(NamedTuple):
+    """A frame that is on show at one or more of the sampling times 0, 1/fps, 2/fps, ..."""
 
-    picture: Image.Image
-    small: np.ndarray  # (64, 64, 3) uint8: what the CNN is given
+    image: Image.Image  # for the VLM
+    pixels: np.ndarray  # for the CNN: (64, 64, 3) uint8
     start: float
     end: float
-    times: int  # more than 1 if the camera is slower than that
+    repeats: int  # the number of those times: more than 1 if the camera is slower than the gate
 
 
-def every_sample(shots: Iterator[Shot], fps: float) -> Iterator[Shot]:
-    """One shot for each sampling time, so a slow camera's pictures are repeated, as in training."""
-    for shot in shots:
-        for n in range(shot.times):
-            yield shot._replace(start=shot.start + n / fps, end=shot.start + (n + 1) / fps, times=1)
+def with_repeats(frames: Iterator[Frame], fps: float) -> Iterator[Frame]:
+    """One frame for each sampling time, as training sees them."""
+    for frame in frames:
+        for n in range(frame.repeats):
+            start, end = frame.start + n / fps, frame.start + (n + 1) / fps
+            yield frame._replace(start=start, end=end, repeats=1)
 
 
-class Reading:
-    """One pass over a source. It raises nothing: whatever is wrong goes into the account."""
+class Reader:
+    """One pass over a source. It raises no errors: whatever goes wrong is recorded in `coverage`."""
 
     def __init__(
         self,
         source: Source,
-        fps: float,
-        own_fps: float | None = None,
-        stats: list | None = None,
+        fps: float,  # of the sampling
+        source_fps: float | None = None,  # of footage that does not state its rate
+        stats: list | None = None,  # of its files, if the caller has already looked at them
         threads: int = 1,
     ) -> None:
-        self.source, self.fps, self.threads = source, fps, threads
-        self.own_fps = own_fps  # of footage that does not state its rate
+        self.source, self.fps, self.source_fps, self.threads = source, fps, source_fps, threads
         self.stats = source.stats() if stats is None else stats
-        self.account = Account(1 / fps)
+        self.coverage = Coverage(period=1 / fps)
 
-    def shots(self) -> Iterator[Shot]:
+    def frames(self) -> Iterator[Frame]:
         try:
             if self.source.images:
                 yield from self.sample(self.timed_images(), lambda image: image)
             else:
-                from . import video  # here, since folders of frames need no PyAV
+                from . import timeline, video  # here, since folders of images need no PyAV
 
                 require_file(self.source.path)
                 with (
                     video.VideoFile(str(self.source.path)) as file,
-                    video.open_container(file, self.own_fps) as container,
+                    video.open_container(file, self.source_fps) as container,
                 ):
-                    timed = video.timed(file, container, self.account, self.threads)
-                    yield from self.sample(timed, video.converter(container))
-            if self.source.stats() not in (self.stats, []):
+                    decoder = video.Decoder(container, self.threads)
+                    timed = timeline.timed_frames(file, decoder, self.coverage)
+                    yield from self.sample(timed, video.image_converter(decoder.stream))
+            if self.source.stats() not in (self.stats, []):  # [] means that it has been deleted
                 raise ValueError("it changed while it was read")
         except ImportError:
-            self.account.error = "a video file needs the video extra: pip install '.[video]'"
-        except Exception as error:  # decoders raise many kinds, and no file may end the run
-            self.account.error = str(getattr(error, "strerror", None) or error) or repr(error)
-            self.account.may_pass = isinstance(error, OSError | MemoryError)
+            self.coverage.error = "a video file needs the video extra: pip install '.[video]'"
+        except Exception as error:  # decoders raise many kinds, and no one file may end the run
+            self.coverage.error = str(getattr(error, "strerror", None) or error) or repr(error)
+            self.coverage.is_transient = isinstance(error, OSError | MemoryError)
 
-    def sample(self, timed: Timed, convert: Callable) -> Iterator[Shot]:
-        """A frame lasts until the next one. The gaps in between give no frames."""
-        account, taken = self.account, 0
-        frames = ((frame, start - account.skipped, account.skipped) for frame, start in timed)
-        for (frame, _, skipped), (_, until, _) in pairwise(frames):
+    def sample(self, timed: TimedFrames, to_image: Callable) -> Iterator[Frame]:
+        """A frame is on show until the next one begins. The sampling clock stops during a gap."""
+        coverage = self.coverage
+        taken = 0  # samples so far
+        # Each frame, its start on the sampling clock, and the length of the gaps before it.
+        frames = (
+            (frame, start - coverage.gap_seconds, coverage.gap_seconds) for frame, start in timed
+        )
+        for (frame, _, gaps_before), (_, until, _) in pairwise(frames):
             check_length(until)
-            stop = math.ceil((until - 0.002) * self.fps)  # containers round times to milliseconds
-            if stop > taken:
-                picture = convert(frame)
-                small = np.asarray(picture.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
-                picture.thumbnail((MAX_VLM_SIZE, MAX_VLM_SIZE))  # more is too much to hold
-                start, end = taken / self.fps + skipped, stop / self.fps + skipped
-                yield Shot(picture, small, start, end, stop - taken)
-                taken, account.seconds = stop, max(account.seconds, until + skipped)
+            due = math.ceil((until - 0.002) * self.fps)  # containers round times to milliseconds
+            if due > taken:
+                image = to_image(frame)
+                pixels = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+                image.thumbnail((MAX_VLM_SIZE, MAX_VLM_SIZE))  # to bound the memory
+                start, end = taken / self.fps + gaps_before, due / self.fps + gaps_before
+                yield Frame(image, pixels, start, end, repeats=due - taken)
+                taken = due
+                coverage.seconds = max(coverage.seconds, until + gaps_before)
         if not taken:
             raise ValueError("nothing in it can be decoded")
 
-    def timed_images(self) -> Timed:
-        names, period = self.source.images, 1 / (self.own_fps or self.fps)
+    def timed_images(self) -> TimedFrames:
+        names = self.source.images
+        period = 1 / (self.source_fps or self.fps)
         check_length(len(names) * period)
+        # Without leading zeros and the suffix, 01.png and 1.jpg are one name.
         if len({re.sub(r"(?<![\d.])0+(?=\d)|\.\w+$", "", name) for name in names}) < len(names):
             raise ValueError("two of its frames have the same number")
-        missing = pauses(names)
+        pause_before = pauses(names)
         end = 0.0
-        for number, file in enumerate(self.source.files()):
-            start = end + missing.get(number, 0)
-            if number in missing:
-                self.account.add_gap(end, start, is_damage=False)
+        for number, file in enumerate(map(Path, self.source.files())):
+            start = end + pause_before.get(number, 0)
+            if number in pause_before:
+                self.coverage.add_gap(end, start, is_damage=False)
             end = start + period
             # The file is read before it is decoded, so that a disk's error is never taken for damage.
-            require_file(Path(file))
-            content = Path(file).read_bytes()
+            require_file(file)
+            content = file.read_bytes()
             try:
                 yield decode_image(content), start
             except (OSError, SyntaxError, Image.DecompressionBombError):
-                self.account.lost.append((start, end))
-        yield None, self.account.held_until(end)
+                self.coverage.lost.append((start, end))
+        yield None, self.coverage.held_until(end)
 
 
 def decode_image(content: bytes) -> Image.Image:
-    with Image.open(io.BytesIO(content)) as opened:
-        check_size(*opened.size)
-        if opened.mode == "I;16":  # Pillow would clip 16-bit grey to white
-            return Image.fromarray((np.asarray(opened) >> 8).astype(np.uint8)).convert("RGB")
-        ImageOps.exif_transpose(opened, in_place=True)
-        return opened.convert("RGB")
+    with Image.open(io.BytesIO(content)) as image:
+        check_size(*image.size)
+        if image.mode == "I;16":  # Pillow would clip 16-bit grey to white
+            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+        ImageOps.exif_transpose(image, in_place=True)
+        return image.convert("RGB")

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -17,122 +16,127 @@ from ..config import Refusal
 from ..model import Weights
 from ..proto import fedgate_pb2 as pb
 from ..proto import wire
-from ..runtime.models import Checkpoint, RoundRecord, total_counts
+from ..runtime.checkpoints import Checkpoint, RoundRecord
+from ..runtime.site_records import ValidationScore, total_counts
 from ..runtime.terminal import say
-from . import checks
-from .hub import Hub, Read
+from .remote_sites import CheckedReply, RemoteSites, check_reply
 from .site import Site
 
 
 class LocalSites:
-    """In place of the Hub: sites in this process, which answer one after the other."""
+    """In place of RemoteSites: sites in this process, which do each task one after the other."""
 
     def __init__(self, sites: list[Site]) -> None:
         self.sites = sites
-        self.declared = {n: site.declaration for n, site in enumerate(sites)}
+        self.declared = {number: site.data.declaration for number, site in enumerate(sites)}
 
-    def ask(self, task: pb.Task, read: Read) -> dict[int, Any]:
+    def ask(self, task: pb.Task, expected: Weights) -> dict[int, CheckedReply]:
         task.counts[:] = total_counts(self.declared)
-        return {n: read(n, site.answer(task)) for n, site in enumerate(self.sites)}
+        return {
+            number: check_reply(number, task, site.do(task), expected)
+            for number, site in enumerate(self.sites)
+        }
 
 
 @dataclass
 class Federation:
     checkpoint: Checkpoint  # the latest
-    file: Path  # where it is kept
-    sites: Hub | LocalSites
+    checkpoint_file: Path
+    sites: RemoteSites | LocalSites
     model: nn.Module  # tells --refit which layer is the last
-    # Of the weights that were last handed out, so it needs no transfer of its own.
+    # Of the weights that were last sent out. Each reply brings it along, so it needs no extra task.
     validation_loss: float = math.nan
 
     def train(self) -> None:
-        """Go on from the checkpoint, to the end."""
-        self.checkpoint = start = replace(self.checkpoint, sites=dict(self.sites.declared))
+        """Go on from the checkpoint to the end."""
+        start = self.checkpoint = replace(self.checkpoint, sites=dict(self.sites.declared))
         if start.rounds_left:
             rounds = fedavg.federate(start.weights, start.state, start.rounds_left, self.updates)
-            self.record(rounds)
+            self.save_each(rounds)
         self.finish()
 
     def updates(self, round_: int, weights: Weights) -> list[fedavg.Update]:
-        recipe = self.checkpoint.recipe
-
-        def read(site: int, reply: pb.Reply) -> fedavg.Update:
-            trained = checks.tensors(reply, weights)
+        """One round: the global weights go out, and each site's trained weights come back."""
+        title = f"round {round_ + 1}/{self.checkpoint.recipe.rounds}"
+        task = pb.Task(job=pb.Task.TRAIN, round=round_, title=title)
+        updates = []
+        for site, reply in self.ask_sites(task, weights, expected=weights).items():
             examples = sum(self.sites.declared[site].counts)
-            return fedavg.Update(site, trained, examples, reply.loss)
+            updates.append(fedavg.Update(site, reply.tensors, examples, reply.message.loss))
+        return updates
 
-        task = pb.Task(job=pb.Task.TRAIN, round=round_, title=f"round {round_ + 1}/{recipe.rounds}")
-        return list(self.post(task, weights, read).values())
-
-    def post(self, task: pb.Task, weights: Weights, read: Read) -> dict[int, Any]:
-        """Hand the task and the global weights to the sites, and return what `read` makes of each reply."""
+    def ask_sites(
+        self, task: pb.Task, weights: Weights, expected: Weights
+    ) -> dict[int, CheckedReply]:
+        """Send the task with these weights. Each reply must hold tensors like `expected`."""
         task.weights = packed = wire.pack(weights)
-        # A sample of the bytes tells weights apart. After a restart it is the same, so no work is lost.
-        task.id = f"{task.title} {zlib.crc32(packed[::97])}"
+        # A restarted server gives the task the same id, so a site's finished work still counts.
+        task.id = f"{task.title} {zlib.crc32(packed[::97])}"  # every 97th byte is enough, and quick
+        replies = self.sites.ask(task, expected)
+        loss = sum(reply.message.validation_loss for reply in replies.values())
+        videos = sum(reply.message.validation_videos for reply in replies.values())
+        self.validation_loss = loss / videos if videos else math.nan
+        return replies
 
-        def checked(site: int, reply: pb.Reply) -> tuple[Any, float, int]:
-            try:
-                return read(site, reply), reply.validation_loss, reply.validation_videos
-            except Refusal as problem:
-                raise Refusal(f"{task.title}: the answer of site-{site} has {problem}") from None
-
-        answers = self.sites.ask(task, checked)
-        _, losses, videos = zip(*answers.values(), strict=True)
-        self.validation_loss = sum(losses) / (sum(videos) or math.nan)
-        return {site: answer for site, (answer, _, _) in answers.items()}
-
-    def record(self, rounds: Iterator[fedavg.Round]) -> None:
-        """Print each round and save it, of a centralized training too."""
+    def save_each(self, rounds: Iterator[fedavg.Round]) -> None:
+        """Run the rounds, and print and save each one. A centralized training uses this too."""
         started = time.monotonic()
         with ThreadPoolExecutor(1) as writer:  # so that the next round need not wait for the disk
-            saving = writer.submit(self.checkpoint.write, self.file)
+            saving = writer.submit(self.checkpoint.write, self.checkpoint_file)
             for count, result in enumerate(rounds, 1):
                 if not math.isfinite(result.loss):
                     raise Refusal("training diverged to a loss of NaN: lower --lr")
-                self.checkpoint = now = replace(
+                latest = self.checkpoint = replace(
                     self.checkpoint,
                     weights=result.weights,
-                    state={name: one.to("cpu", copy=True) for name, one in result.state.items()},
+                    state={
+                        name: value.to("cpu", copy=True) for name, value in result.state.items()
+                    },
                     validation_losses=[*self.checkpoint.validation_losses, self.validation_loss],
                     history=[*self.checkpoint.history, RoundRecord(result.loss, result.sites)],
                     sites=dict(self.sites.declared),
                 )
                 saving.result()
-                saving = writer.submit(now.write, self.file)
-                left = round((time.monotonic() - started) / count * len(now.rounds_left))
+                saving = writer.submit(latest.write, self.checkpoint_file)
+                seconds_left = round((time.monotonic() - started) / count * len(latest.rounds_left))
                 say(
-                    f"round {len(now.history)}/{now.recipe.rounds}: loss {result.loss:.3f}, validation"
-                    f" loss {self.validation_loss:.3f} at its start, {timedelta(seconds=left)} left"
+                    f"round {len(latest.history)}/{latest.recipe.rounds}: loss {result.loss:.3f},"
+                    f" validation loss {self.validation_loss:.3f} at its start,"
+                    f" {timedelta(seconds=seconds_left)} left"
                 )
             saving.result()
 
     def finish(self) -> None:
-        """What follows the last round, of a centralized training too."""
-        self.checkpoint = last = replace(self.checkpoint, validation=[], validated_by=[], state={})
-        if last.refits:  # an addition
+        """After the last round: --refit if it was asked for, and then validation."""
+        last = self.checkpoint = replace(self.checkpoint, validation=[], validated_by=[], state={})
+        if last.uses_refit:
             layer = refit.last_layer(self.model)
-            like = refit.no_sums(last.weights[f"{layer}.weight"])._asdict()
-            task = pb.Task(job=pb.Task.SUM, title="refit")
-            sums = self.post(
-                task, last.weights, lambda _, reply: refit.Sums(**checks.tensors(reply, like))
+            expected = refit.no_sums(last.weights[f"{layer}.weight"])._asdict()
+            replies = self.ask_sites(
+                pb.Task(job=pb.Task.SUM, title="refit"), last.weights, expected
             )
-            self.checkpoint = replace(last, refitted=refit.fit(list(sums.values()), layer))
+            sums = [refit.Sums(**reply.tensors) for reply in replies.values()]
+            self.checkpoint = replace(last, refitted=refit.fit(sums, layer))
         self.validate()
         say(f"after round {last.recipe.rounds}: validation loss {self.validation_loss:.3f}")
         losses = [*last.validation_losses[: last.recipe.rounds], self.validation_loss]
         self.checkpoint = replace(self.checkpoint, validation_losses=losses)
-        self.checkpoint.write(self.file)
+        self.checkpoint.write(self.checkpoint_file)
 
     def validate(self) -> None:
-        """Add the videos of the sites that answer. Each counts once, however many sites hold it."""
+        """Add the validation scores of the sites that reply. A video at two sites counts once."""
         last = self.checkpoint
         task = pb.Task(job=pb.Task.VALIDATE, title="validation")
-        by_site = self.post(task, last.weights, checks.validation)
-        validation = list(last.validation or [])
-        counted = {video.digest for video in validation}
-        for video in (video for videos in by_site.values() for video in videos):
-            if video.digest not in counted:
-                validation.append(video)
-                counted.add(video.digest)
-        validated_by = sorted({*last.validated_by, *by_site})
-        self.checkpoint = replace(last, validation=validation, validated_by=validated_by)
+        replies = self.ask_sites(task, last.weights, expected={})
+        scores = list(last.validation or [])
+        counted = {score.digest for score in scores}
+        for site, reply in replies.items():
+            for video in reply.message.validation:
+                score = ValidationScore(
+                    video.anomalous, video.mean, video.highest, site, video.digest[:16]
+                )
+                if score.digest not in counted:
+                    scores.append(score)
+                    counted.add(score.digest)
+        validated_by = sorted({*last.validated_by, *replies})
+        self.checkpoint = replace(last, validation=scores, validated_by=validated_by)

@@ -1,21 +1,25 @@
-"""--role server: run the rounds, publish the model, and then serve the gate and the VLM."""
+"""--role server: run the rounds, write the model, and then serve the gate and the VLM."""
 
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import fields
 from typing import Any
 
+from ..backends.backend import Backend
 from ..beyond.precision import CPU
+from ..config import Policy
 from ..model import new_model
 from ..proto import fedgate_pb2_grpc as rpc
 from ..proto import wire
-from ..runtime import machine, models, storage
-from ..runtime.settings import Settings, configure, differences, require_same, values_of
+from ..runtime import checkpoints, machine, storage, weights_file
+from ..runtime.settings import Settings, configure_for_model
 from ..runtime.terminal import say
-from ..runtime.vlm_backend import Backend
-from . import quality
+from . import validation_summary
 from .federation import Federation
-from .hub import Hub
+from .remote_sites import RemoteSites
 from .service import Service
+
+# A training that has begun may still change these settings, since its weights do not depend on them.
+CHANGEABLE = ["segment", *(field.name for field in fields(Policy))]
 
 
 class Server:
@@ -24,18 +28,18 @@ class Server:
     def __init__(self, settings: Settings) -> None:
         recipe, policy, options = settings
         self.folder = options.out
-        file = options.out / models.CHECKPOINT
+        checkpoint_file = options.out / checkpoints.CHECKPOINT_FILE
         model = new_model(recipe, CPU)
-        checkpoint = models.resume(file, model, recipe, policy)
-        self.hub = Hub(recipe, options, checkpoint.sites)
-        self.federation = Federation(checkpoint, file, self.hub, model)
+        checkpoint = checkpoints.resume(checkpoint_file, model, recipe, policy)
+        self.sites = RemoteSites(recipe, options, checkpoint.sites)
+        self.federation = Federation(checkpoint, checkpoint_file, self.sites, model)
         self.grpc, port = wire.listen(
             options.listen, self.folder / "keys", recipe.clients, checkpoint.weights
         )
         self.address = f"{options.listen.rpartition(':')[0]}:{port}"
         has_vlm = options.vlm != "none" and recipe.task == "binary"
         backend = Backend(policy, options, machine.hardware(options)) if has_vlm else None
-        self.service = Service(self.hub, policy, backend)
+        self.service = Service(self.sites, policy, backend)
         rpc.add_FedGateServicer_to_server(self.service, self.grpc)
 
     def __enter__(self) -> "Server":
@@ -49,47 +53,34 @@ class Server:
     def train(self) -> None:
         start = self.federation.checkpoint
         if not start.finished:
-            self.hub.gather()
-            sites = self.hub.declared
-            if start.recipe.task == "binary" and all(site.binds for site in sites.values()):
-                say(quality.outlook(sites, start.policy))
+            self.sites.wait_until_joined()
+            declared = self.sites.declared.values()
+            if start.recipe.task == "binary" and all(
+                site.is_from_this_release for site in declared
+            ):
+                say(validation_summary.before_training(self.sites.declared, start.policy))
             self.federation.train()
 
     def serve(self) -> None:
-        """For ever. A site that missed a gate's validation is asked when it comes back."""
+        """Never returns. A site that missed a gate's validation is asked when it comes back."""
         while True:
-            last = self.federation.checkpoint
-            file = self.folder / models.MODEL
-            saved = last.model()
+            checkpoint = self.federation.checkpoint
+            model_file = self.folder / weights_file.MODEL_FILE
+            saved = checkpoint.finished_model()
             packed = saved.pack()
-            storage.write(file, packed)
-            quality.describe(last, saved.rules)
+            storage.write(model_file, packed)
+            validation_summary.print_summary(checkpoint, saved.rules)
             self.service.gate = packed
-            self.hub.done = set(
-                last.validated_by if last.recipe.task == "binary" else self.hub.heard
-            )
-            say(f"training is over, and the model is in {file}: serving until stopped")
-            self.federation.validate()  # waits until such a site answers
-            self.federation.checkpoint.write(self.federation.file)
-
-
-def own_settings(preset: str, given: dict[str, Any]) -> Settings:
-    """A run that has begun keeps its settings, whatever its preset means today."""
-    out, stored = given["out"], models.stored_settings(given["out"])
-    settings = configure(preset, stored, **given)
-    require_same(
-        out, stored, values_of(settings.recipe), free=["segment", *asdict(settings.policy)]
-    )
-    usual = values_of(*configure(preset)[:2])
-    replaced = {*given, "folders", "descriptions"} if "classes" in given else given
-    kept = differences({name: stored[name] for name in stored if name not in replaced}, usual)
-    if kept:
-        say(f"{out} keeps its own settings: {'; '.join(kept)}")
-    return settings
+            all_sites = range(checkpoint.recipe.clients)
+            self.sites.done = set(checkpoint.validated_by if saved.rules else all_sites)
+            say(f"training is over, and the model is in {model_file}: serving until stopped")
+            self.federation.validate()  # waits until such a site replies
+            self.federation.checkpoint.write(self.federation.checkpoint_file)
 
 
 def run(preset: str, given: dict[str, Any]) -> None:
-    settings = own_settings(preset, given)
+    stored = checkpoints.stored_settings(given["out"])
+    settings = configure_for_model(given["out"], stored, CHANGEABLE, preset, given)
     with storage.exclusive(settings.options.out), Server(settings) as server:
         server.train()
         with suppress(KeyboardInterrupt):

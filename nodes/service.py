@@ -1,4 +1,4 @@
-"""The server's calls. Each knows its caller by its key."""
+"""The server's gRPC methods. Each one identifies the calling site by its key."""
 
 import json
 import threading
@@ -8,53 +8,56 @@ from typing import Any
 from grpc import StatusCode
 
 from .. import vlm
+from ..backends.backend import Backend, check_stills
+from ..backends.failure import Failure, Kind
 from ..config import Policy, Refusal
 from ..proto import fedgate_pb2 as pb
 from ..proto import fedgate_pb2_grpc as rpc
 from ..proto import wire
-from ..runtime.models import gate_id
 from ..runtime.terminal import say
-from ..runtime.vlm_backend import Backend, check_stills
-from ..runtime.vlm_failure import Failure, Kind
-from .hub import Hub
+from ..runtime.weights_file import gate_id
+from .remote_sites import RemoteSites
 
-STATUS = {
-    Kind.TRY_AGAIN: StatusCode.ABORTED,
-    Kind.THIS_VIDEO: StatusCode.INVALID_ARGUMENT,
-    Kind.THIS_SETUP: StatusCode.UNAVAILABLE,
+STATUS = {  # how a site is told of each kind of failure
+    Kind.TRANSIENT: StatusCode.ABORTED,
+    Kind.REQUEST: StatusCode.INVALID_ARGUMENT,
+    Kind.SETUP: StatusCode.UNAVAILABLE,
 }
 
 
 class Service(rpc.FedGateServicer):
-    def __init__(self, hub: Hub, policy: Policy, backend: Backend | None) -> None:
-        self.hub, self.policy, self.backend = hub, policy, backend
-        self.recipe = json.dumps(asdict(hub.recipe))
+    def __init__(self, sites: RemoteSites, policy: Policy, backend: Backend | None) -> None:
+        self.sites, self.policy, self.backend = sites, policy, backend
+        self.recipe = json.dumps(asdict(sites.recipe))
         self.gate = b""  # the model's file, once training is over
         self.last_failure = ""
         self.queue = threading.Semaphore(wire.MAX_QUEUED)
         if backend:
             offered = ", ".join(vlm.hybrid_offer(policy))
             say(f"the VLM is {backend.model}. It chooses among {offered}; --classes names others")
-            self.vlm_problem(fatal=Kind.THIS_SETUP)  # a model server may still come later
+            self.vlm_problem(
+                fatal=Kind.SETUP
+            )  # a model server that is only not up yet may start later
 
     def identify(self, context: Any) -> int:
-        header, ours = wire.VERSION
-        theirs = dict(context.invocation_metadata()).get(header)
-        if theirs != ours:
+        header, server_version = wire.VERSION
+        site_version = dict(context.invocation_metadata()).get(header)
+        if site_version != server_version:
             context.abort(
                 StatusCode.FAILED_PRECONDITION,
-                f"it speaks protocol version {ours} and this site {theirs}: upgrade the older FedGate",
+                f"it uses protocol version {server_version} and this site {site_version}:"
+                " upgrade the older FedGate",
             )
         name = context.auth_context()["x509_common_name"][0].decode()
-        names = [f"site-{n}" for n in range(self.hub.recipe.clients)]
+        names = [f"site-{n}" for n in range(self.sites.recipe.clients)]
         if name not in names:
             context.abort(
-                StatusCode.PERMISSION_DENIED, f"{name} is no site of this run: use another key"
+                StatusCode.PERMISSION_DENIED, f"{name} is not a site of this run: use another key"
             )
         return names.index(name)
 
     def vlm_problem(self, fatal: Kind | None = None) -> str:
-        """Empty if the VLM can take frames now."""
+        """Why the VLM cannot take frames now, or "" if it can. A failure of the kind `fatal` is raised."""
         if not self.backend:
             return "the server runs without a VLM (--vlm none)"
         try:
@@ -62,11 +65,11 @@ class Service(rpc.FedGateServicer):
         except Failure as failure:
             if failure.kind is fatal:
                 raise
-            self.tell_operator(failure)
+            self.print_once(failure)
             return failure.cause
         return ""
 
-    def tell_operator(self, failure: Failure) -> None:
+    def print_once(self, failure: Failure) -> None:
         if str(failure) != self.last_failure:
             say(str(failure))
         self.last_failure = str(failure)
@@ -81,14 +84,14 @@ class Service(rpc.FedGateServicer):
         try:
             if reply.join.recipe != self.recipe:
                 raise Refusal("the server's settings have changed since this site started")
-            return self.hub.next_task(site, reply)
+            return self.sites.next_task(site, reply)
         except Refusal as refusal:
             say(f"refused site-{site}: {refusal}")
             return context.abort(StatusCode.INVALID_ARGUMENT, f"site-{site}: {refusal}")
 
     def GetGate(self, request: pb.GateRequest, context: Any) -> pb.Gate:
         self.identify(context)
-        if self.hub.recipe.task != "binary":
+        if self.sites.recipe.task != "binary":
             context.abort(
                 StatusCode.FAILED_PRECONDITION, "it has no gate: start it with --task binary"
             )
@@ -96,8 +99,8 @@ class Service(rpc.FedGateServicer):
             context.abort(StatusCode.UNAVAILABLE, "the gate is still being trained")
         return pb.Gate() if request.known == gate_id(self.gate) else pb.Gate(model=self.gate)
 
-    def Pulse(self, request: pb.Sign, context: Any) -> pb.Empty:
-        self.hub.hear(self.identify(context), request.process)
+    def Heartbeat(self, request: pb.Process, context: Any) -> pb.Empty:
+        self.sites.heartbeat(self.identify(context), request.process)
         return pb.Empty()
 
     def Classify(self, request: pb.Frames, context: Any) -> pb.Verdict:
@@ -107,13 +110,14 @@ class Service(rpc.FedGateServicer):
             return context.abort(StatusCode.UNAVAILABLE, self.vlm_problem())
         if not self.queue.acquire(blocking=False):
             context.abort(
-                StatusCode.RESOURCE_EXHAUSTED, f"{wire.MAX_QUEUED} requests wait for the VLM"
+                StatusCode.RESOURCE_EXHAUSTED,
+                f"{wire.MAX_QUEUED} requests are already waiting for the VLM",
             )
         try:
             check_stills(stills)
             probabilities = self.backend.second_stage(stills)
         except Failure as failure:
-            self.tell_operator(failure)
+            self.print_once(failure)
             return context.abort(STATUS[failure.kind], failure.cause)
         finally:
             self.queue.release()

@@ -1,6 +1,9 @@
-"""A site's side of a round: its three jobs, whether it is asked over gRPC or from this process."""
+"""A site's side of a training: it fetches each task from the server, does it, and replies."""
 
+import time
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,21 +12,32 @@ from ..beyond import conformal
 from ..beyond.precision import Hardware
 from ..beyond.speed import SMALL_BATCH
 from ..config import Recipe
-from ..model import BACKBONE, Network, Weights, new_model
+from ..model import BACKBONE, Network, new_model
 from ..partition import Video
 from ..proto import fedgate_pb2 as pb
 from ..proto import wire
-from ..runtime import models, storage
+from ..runtime import storage, weights_file
+from ..runtime.site_records import Declaration
+from ..runtime.terminal import say
 
 
-def declare(videos: list[Video], recipe: Recipe) -> models.Declaration:
-    """All that a site tells of its videos. Their hash is the same wherever the files lie."""
+class SiteData(NamedTuple):
+    training: list[Video]
+    validation: list[Video]
+    declaration: Declaration  # all that the site tells the server of them
+
+
+def split_videos(videos: list[Video], recipe: Recipe) -> SiteData:
+    """Set a site's validation videos aside. The hash of its data is the same wherever the files lie."""
     training, validation = partition.set_aside(videos, recipe.validation, recipe.seed)
-    return models.Declaration(
+    declaration = Declaration(
         counts=train.count_targets(training, recipe),
         data=storage.fingerprint([(video.name, video.label, video.digest) for video in videos]),
-        anomalies=[one.digest[:16] for one in validation if one.label != recipe.classes.normal],
+        anomalies=[
+            video.digest[:16] for video in validation if video.label != recipe.classes.normal
+        ],
     )
+    return SiteData(training, validation, declaration)
 
 
 class Site:
@@ -35,46 +49,63 @@ class Site:
         hardware: Hardware,
         network: Network = BACKBONE,
     ) -> None:
-        self.recipe, self.hardware = recipe, hardware
-        self.declaration = declare(videos, recipe)
-        training, self.validation = partition.set_aside(videos, recipe.validation, recipe.seed)
-        self.trainer = train.Trainer(
-            new_model(recipe, hardware, network), training, recipe, hardware, number
-        )
-        # The global model. Only fedavg.py touches the trainer's, so a method may keep state there.
-        self.model = new_model(recipe, hardware, network).eval()
+        self.recipe = recipe
+        self.hardware = hardware
+        self.data = split_videos(videos, recipe)
+        # Only fedavg.py touches the trainer's model, so a method such as FedBN can keep state in it.
+        local_model = new_model(recipe, hardware, network)
+        self.trainer = train.Trainer(local_model, self.data.training, recipe, hardware, number)
+        self.global_model = new_model(recipe, hardware, network).eval()
 
-    def answer(self, task: pb.Task) -> pb.Reply:
+    def take_part(self, connection: wire.Connection, join: pb.Join) -> None:
+        """Until training is over. If the server cannot be reached, the same reply is sent again."""
+        reply, task = pb.Reply(), pb.Task()
+        while task.job != pb.Task.DONE:
+            reply.join.CopyFrom(join)
+            last_title = task.title
+            task = connection.retry(partial(connection.call, "Next", reply))
+            connection.last_problem = ""
+            reply = pb.Reply()
+            if task.id:
+                started = time.monotonic()
+                reply = self.do(task)
+                outcome = f"loss {reply.loss:.3f}" if task.job == pb.Task.TRAIN else "done"
+                say(f"{task.title}: {outcome} in {time.monotonic() - started:.1f} s")
+            elif task.title not in ("", last_title):  # the server says for whom it waits
+                say(task.title)
+
+    def do(self, task: pb.Task) -> pb.Reply:
         weights = wire.unpack(task.weights)
         all_counts = list(task.counts)
-        models.require_fit(weights, self.model)
-        reply = pb.Reply(task=task.id, validation_videos=len(self.validation))
-        reply.validation_loss = self.validation_loss(weights)
+        weights_file.require_same_network(weights, self.global_model)
+        self.global_model.load_state_dict(weights)
+        reply = pb.Reply(task=task.id, validation_videos=len(self.data.validation))
+        reply.validation_loss = self.validation_loss()
         if task.job == pb.Task.TRAIN:
             update = fedavg.local_update(self.trainer, task.round, weights, all_counts)
             reply.tensors, reply.loss = wire.pack(update.weights), update.loss
         elif task.job == pb.Task.SUM:
-            sums = refit.local_sums(replace(self.trainer, model=self.model), all_counts)
+            sums = refit.local_sums(replace(self.trainer, model=self.global_model), all_counts)
             reply.tensors = wire.pack(sums._asdict())
         elif self.recipe.task == "binary":
-            reply.validation.extend(self.validate())
+            reply.validation.extend(self.validation_scores())
         return reply
 
-    def validation_loss(self, weights: Weights) -> float:
-        """Take on these weights, and sum their plain cross-entropy on the middle clip of each video."""
-        self.model.load_state_dict(weights)
+    def validation_loss(self) -> float:
+        """The global model's unweighted cross-entropy, summed over each video's middle clip."""
         total = 0.0
         size = max(self.recipe.batch, SMALL_BATCH)
-        for first in range(0, len(self.validation), size):
-            videos = self.validation[first : first + size]
+        for first in range(0, len(self.data.validation), size):
+            videos = self.data.validation[first : first + size]
             pixels = np.stack([clips.middle_clip(video.frames(), self.recipe) for video in videos])
-            logits = gate.logits_of(self.model, pixels, self.recipe, self.hardware)  # (B, C)
-            own = logits[range(len(videos)), train.targets(videos, self.recipe)]
-            total += float(np.sum(np.logaddexp.reduce(logits, 1) - own))
+            logits = gate.logits_of(self.global_model, pixels, self.recipe, self.hardware)  # (B, C)
+            true_logits = logits[range(len(videos)), train.targets(videos, self.recipe)]
+            total += float(np.sum(np.logaddexp.reduce(logits, 1) - true_logits))
         return total
 
-    def validate(self) -> list[pb.Validated]:
-        scored = gate.score_videos(self.model, self.validation, self.recipe, self.hardware)
+    def validation_scores(self) -> list[pb.Validated]:
+        videos = self.data.validation
+        logits = gate.score_videos(self.global_model, videos, self.recipe, self.hardware)
         return [
             pb.Validated(
                 anomalous=video.label != self.recipe.classes.normal,
@@ -82,5 +113,5 @@ class Site:
                 highest=conformal.highest(gate.log_odds(windows), self.recipe.segment),
                 digest=video.digest[:16],
             )
-            for video, windows in zip(self.validation, scored, strict=True)
+            for video, windows in zip(videos, logits, strict=True)
         ]

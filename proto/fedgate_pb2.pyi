@@ -92,7 +92,7 @@ class Validated(_message.Message):
     digest: str
     def __init__(self, anomalous: bool = ..., mean: _Optional[float] = ..., highest: _Optional[float] = ..., digest: _Optional[str] = ...) -> None: ...
 
-class Sign(_message.Message):
+class Process(_message.Message):
     __slots__ = ("process",)
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     process: str

@@ -44,9 +44,9 @@ class FedGateStub(object):
                 request_serializer=fedgate_dot_proto_dot_fedgate__pb2.Reply.SerializeToString,
                 response_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Task.FromString,
                 _registered_method=True)
-        self.Pulse = channel.unary_unary(
-                '/fedgate.FedGate/Pulse',
-                request_serializer=fedgate_dot_proto_dot_fedgate__pb2.Sign.SerializeToString,
+        self.Heartbeat = channel.unary_unary(
+                '/fedgate.FedGate/Heartbeat',
+                request_serializer=fedgate_dot_proto_dot_fedgate__pb2.Process.SerializeToString,
                 response_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Empty.FromString,
                 _registered_method=True)
         self.GetGate = channel.unary_unary(
@@ -71,21 +71,21 @@ class FedGateServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Next(self, request, context):
-        """A site hands in its answer, if it has one, and gets its next task.
+        """A site sends its reply to the last task, if it has one, and gets its next task.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Pulse(self, request, context):
-        """Every two seconds, on a second connection: both ends see that the other lives.
+    def Heartbeat(self, request, context):
+        """Every two seconds, on a second channel, so that each end knows that the other is alive.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetGate(self, request, context):
-        """Screening.
+        """These two are for screening.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,9 +110,9 @@ def add_FedGateServicer_to_server(servicer, server):
                     request_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Reply.FromString,
                     response_serializer=fedgate_dot_proto_dot_fedgate__pb2.Task.SerializeToString,
             ),
-            'Pulse': grpc.unary_unary_rpc_method_handler(
-                    servicer.Pulse,
-                    request_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Sign.FromString,
+            'Heartbeat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Heartbeat,
+                    request_deserializer=fedgate_dot_proto_dot_fedgate__pb2.Process.FromString,
                     response_serializer=fedgate_dot_proto_dot_fedgate__pb2.Empty.SerializeToString,
             ),
             'GetGate': grpc.unary_unary_rpc_method_handler(
@@ -191,7 +191,7 @@ class FedGate(object):
             _registered_method=True)
 
     @staticmethod
-    def Pulse(request,
+    def Heartbeat(request,
             target,
             options=(),
             channel_credentials=None,
@@ -204,8 +204,8 @@ class FedGate(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/fedgate.FedGate/Pulse',
-            fedgate_dot_proto_dot_fedgate__pb2.Sign.SerializeToString,
+            '/fedgate.FedGate/Heartbeat',
+            fedgate_dot_proto_dot_fedgate__pb2.Process.SerializeToString,
             fedgate_dot_proto_dot_fedgate__pb2.Empty.FromString,
             options,
             channel_credentials,

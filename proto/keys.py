@@ -1,6 +1,6 @@
 """A federation's keys, made by the openssl program.
 
-The server's certificate signs the sites'.
+The server's key signs each site's certificate.
 A site's file holds its key, its certificate and the server's certificate.
 """
 
@@ -39,15 +39,17 @@ def issue(folder: Path, clients: int) -> None:
     for name in ["server"] + [f"site-{n}" for n in range(clients)]:
         if not (folder / f"{name}.pem").exists():
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                storage.write(folder / f"{name}.pem", make(name, Path(scratch)), private=True)
+                storage.write(
+                    folder / f"{name}.pem", make_key_file(name, Path(scratch)), private=True
+                )
 
 
-def make(name: str, scratch: Path) -> bytes:
-    def openssl(command: str, given: bytes = b"") -> bytes:
+def make_key_file(name: str, scratch: Path) -> bytes:
+    def openssl(command: str, stdin: bytes = b"") -> bytes:
         if not shutil.which("openssl"):
             raise Refusal("the server makes its keys with the openssl program: install it")
         done = subprocess.run(
-            ["openssl", *command.split()], input=given, cwd=scratch, capture_output=True
+            ["openssl", *command.split()], input=stdin, cwd=scratch, capture_output=True
         )
         if done.returncode:
             raise Refusal(
@@ -56,13 +58,15 @@ def make(name: str, scratch: Path) -> bytes:
         return done.stdout
 
     (scratch / "config").write_text(OPENSSL_CONFIG)
-    (scratch / "key").write_bytes(key := openssl("ecparam -name prime256v1 -genkey -noout"))
+    key = openssl("ecparam -name prime256v1 -genkey -noout")
+    (scratch / "key").write_bytes(key)
     request = f"req -new -config config -key key -subj /CN={name}"
     terms = f"-sha256 -days 36500 -set_serial {secrets.randbits(63)}"
     if name == "server":
         return key + openssl(f"{request} -x509 -extensions server {terms}")
     sign = f"x509 -req -CA ../server.pem -extfile config -extensions site {terms}"
-    return key + openssl(sign, openssl(request)) + read(scratch.parent / "server.pem", 2)[1]
+    _, server_certificate = read(scratch.parent / "server.pem", parts=2)
+    return key + openssl(sign, openssl(request)) + server_certificate
 
 
 def read(path: Path, parts: int) -> list[bytes]:
@@ -83,15 +87,15 @@ def read(path: Path, parts: int) -> list[bytes]:
 
 
 def site_file(given: Path | None) -> Path:
-    found = [given] if given else sorted(Path().glob("site-*.pem"))
-    if not found:
+    files = [given] if given else sorted(Path().glob("site-*.pem"))
+    if not files:
         raise Refusal(
             "no key: copy this site's site-<n>.pem here from the server's keys folder, or give --key"
         )
-    if len(found) > 1:
-        raise Refusal(f"there are {len(found)} site-*.pem keys here: choose one with --key")
-    return found[0]
+    if len(files) > 1:
+        raise Refusal(f"there are {len(files)} site-*.pem keys here: choose one with --key")
+    return files[0]
 
 
 def of_site(given: Path | None) -> list[bytes]:
-    return read(site_file(given), 3)
+    return read(site_file(given), parts=3)

@@ -1,4 +1,4 @@
-"""Connections, their limits, and weights as bytes."""
+"""gRPC connections, their limits, and weights as bytes."""
 
 import re
 import secrets
@@ -23,23 +23,24 @@ from . import keys
 from .fedgate_pb2_grpc import FedGateStub
 
 T = TypeVar("T")
-VERSION = ("fedgate-protocol", "3")  # the header of every call
-MAX_MESSAGE = 32 * 2**20  # that the server takes, beside the size of the model
-MAX_MODEL = 2**30
+VERSION = ("fedgate-protocol", "4")  # the header of every call
+MAX_MESSAGE = 32 * 2**20  # bytes that the server accepts in a message, besides the model's
+MAX_MODEL = 2**30  # bytes
 MAX_VIDEOS = 1_000_000  # that a site may declare
 MAX_QUEUED = 16  # requests that wait for the VLM
-PULSE_SECONDS = 2
-SILENCE_SECONDS = 18  # without a pulse, after which a node counts as frozen or cut off
+HEARTBEAT_SECONDS = 2
+HEARTBEAT_TIMEOUT = 18  # seconds without one, after which a node counts as dead
 AN_HOUR = 3_600_000  # milliseconds
 # The statuses by which a server refuses a call. A bad link can give any other, so those are retried.
 REFUSALS = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "PERMISSION_DENIED", "UNIMPLEMENTED")
 SETTINGS = {
     "grpc.keepalive_time_ms": 30_000,  # pings keep a router from forgetting an idle connection
     "grpc.keepalive_timeout_ms": 120_000,
-    "grpc.http2.ping_timeout_ms": AN_HOUR,  # on a slow link, these two answers queue behind the model
+    # On a slow link, HTTP/2's acknowledgements queue behind the model.
+    "grpc.http2.ping_timeout_ms": AN_HOUR,
     "grpc.http2.settings_timeout": AN_HOUR,
-    "grpc.http2.max_pings_without_data": 0,  # no limit on pings sent,
-    "grpc.http2.max_ping_strikes": 0,  # and no too_many_pings for those received
+    "grpc.http2.max_pings_without_data": 0,  # no limit on the pings that are sent
+    "grpc.http2.max_ping_strikes": 0,  # nor on those that are received
     "grpc.so_reuseport": 0,
     "grpc.enable_http_proxy": 0,
     "grpc.max_reconnect_backoff_ms": 2000,
@@ -86,7 +87,7 @@ def listen(
         [(key, certificate)], certificate, require_client_auth=True
     )
     settings = SETTINGS | {"grpc.max_receive_message_length": model_bytes + MAX_MESSAGE}
-    calls = 8 * clients + 2 * MAX_QUEUED  # at one time, each in a thread of its own
+    calls = 8 * clients + 2 * MAX_QUEUED  # the most at one time, each in a thread of its own
     server = grpc.server(
         ThreadPoolExecutor(calls, CALL_THREADS),
         options=list(settings.items()),
@@ -100,30 +101,30 @@ def listen(
         ) from None
 
 
-class Link:
-    """A site's end: one connection for the calls, and one for pulses, which no model can hold up."""
+class Connection:
+    """A site's end. Heartbeats have a channel of their own, where no model can hold them up."""
 
     def __init__(self, options: Options) -> None:
         self.address = check_address(options.server, "--server")
         self.key_file = options.key
         self.process = secrets.token_hex(8)
-        self.said = ""
+        self.last_problem = ""  # so that it is printed only once
         self.channels: list[grpc.Channel] = []
         self.closed = threading.Event()
         self.connect(keys.of_site(options.key))
-        threading.Thread(target=self.pulse, daemon=True).start()
+        threading.Thread(target=self.send_heartbeats, daemon=True).start()
 
     def connect(self, key_parts: list[bytes]) -> None:
-        """Anew. Calls on the earlier connections end as CANCELLED."""
+        """Open new channels. Calls on the old ones end as CANCELLED."""
         key, certificate, server_certificate = self.key_parts = key_parts
         credentials = grpc.ssl_channel_credentials(server_certificate, key, certificate)
         settings = list((SETTINGS | SITE_SETTINGS).items())
-        earlier = self.channels
+        old_channels = self.channels
         self.channels = [
             grpc.secure_channel(f"dns:///{self.address}", credentials, settings) for _ in range(2)
         ]
-        self.stub, self.pulse_stub = map(FedGateStub, self.channels)
-        for channel in earlier:
+        self.stub, self.heartbeat_stub = map(FedGateStub, self.channels)
+        for channel in old_channels:
             channel.close()
 
     def close(self) -> None:
@@ -131,31 +132,34 @@ class Link:
         for channel in self.channels:
             channel.close()
 
-    def pulse(self) -> None:
-        """No call has a deadline, since a slow link is not a dead one. It ends if the pulses stop."""
-        heard = time.monotonic()
+    def send_heartbeats(self) -> None:
+        """Calls have no deadline, since a link may be slow. They end when heartbeats go unanswered."""
+        last_answer = time.monotonic()
 
-        def note(answer: grpc.Future) -> None:
-            nonlocal heard
-            if not answer.cancelled() and not answer.exception():
-                heard = time.monotonic()
+        def on_answer(call: grpc.Future) -> None:
+            nonlocal last_answer
+            if not call.cancelled() and not call.exception():
+                last_answer = time.monotonic()
 
-        while not self.closed.wait(PULSE_SECONDS):
-            if time.monotonic() - heard > SILENCE_SECONDS:
+        while not self.closed.wait(HEARTBEAT_SECONDS):
+            if time.monotonic() - last_answer > HEARTBEAT_TIMEOUT:
                 self.connect(self.key_parts)
-                heard = time.monotonic()
-            with suppress(ValueError):  # the link was closed
-                sign = pb.Sign(process=self.process)
-                self.pulse_stub.Pulse.future(sign, 120, [VERSION]).add_done_callback(note)
+                last_answer = time.monotonic()
+            with suppress(ValueError):  # the channel was closed
+                request = pb.Process(process=self.process)
+                call = self.heartbeat_stub.Heartbeat.future(
+                    request, timeout=120, metadata=[VERSION]
+                )
+                call.add_done_callback(on_answer)
 
     def call(self, method: str, request: Any) -> Any:
-        with suppress(ValueError):  # the pulse has just closed this connection, and made another
+        with suppress(ValueError):  # the channel has just been replaced, so use the new one
             return getattr(self.stub, method)(request, metadata=[VERSION])
         return getattr(self.stub, method)(request, metadata=[VERSION])
 
-    def explain(self, error: grpc.RpcError) -> str:
-        """Why a call failed, if trying again can help. Otherwise a refusal."""
-        details = error.details() or ""
+    def transient_cause(self, error: grpc.RpcError) -> str:
+        """Why a call failed. Raises a Refusal if trying again cannot help."""
+        details = error.details() or ""  # gRPC has no status codes for faults of TLS
         if "CERTIFICATE_VERIFY_FAILED" in details:
             raise Refusal(
                 f"the key is from another federation than the server at {self.address},"
@@ -169,29 +173,30 @@ class Link:
             raise Refusal(f"the server at {self.address} refused: {details}")
         return details.split("last error: ")[-1]
 
-    def say_waiting(self, reason: str) -> None:
-        if reason != self.said:
-            say(f"waiting for the server at {self.address}: {reason}")
-        self.said = reason
+    def say_waiting(self, problem: str) -> None:
+        if problem != self.last_problem:
+            say(f"waiting for the server at {self.address}: {problem}")
+        self.last_problem = problem
 
     def retry(self, action: Callable[[], T]) -> T:
-        """Until it works or is refused."""
+        """Repeat the action until it works or is refused."""
         while True:
             try:
                 return action()
             except grpc.RpcError as error:
-                self.say_waiting(self.explain(error))
+                self.say_waiting(self.transient_cause(error))
                 time.sleep(0.5)
 
-    def attempt(self, action: Callable, *arguments: object) -> None:
-        """Once, for a screener, which goes on gating whatever is wrong with the server or its keys."""
+    def try_once(self, action: Callable, *arguments: object) -> None:
+        """Print any failure, and go on. A screener must keep gating whatever the server does."""
         try:
             try:
                 action(*arguments)
             except grpc.RpcError as error:
-                self.say_waiting(self.explain(error))
+                self.say_waiting(self.transient_cause(error))
         except (Refusal, OSError) as problem:
             self.say_waiting(str(problem))
-            with suppress(Refusal, OSError):  # someone may be copying a new key here
+            # The key may have been replaced, or may be in the middle of being copied.
+            with suppress(Refusal, OSError):
                 if keys.of_site(self.key_file) != self.key_parts:
                     self.connect(keys.of_site(self.key_file))

@@ -1,1 +1,1 @@
-"""What talks to this machine: its device, its files, and the VLM back ends."""
+"""What depends on this machine: its options, device, files and processes."""

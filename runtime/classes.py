@@ -1,4 +1,4 @@
-"""A --classes file: each class's folders, and its words for the VLM."""
+"""A --classes file: each class's folders, and its description for the VLM."""
 
 import re
 import tomllib
@@ -13,11 +13,14 @@ MAX_CLASSES = 20  # VLM servers return the probabilities of at most 20 options
 
 
 def read_classes(path: Path, order: list[str] | None = None) -> dict[str, dict]:
-    """The settings `folders` and `descriptions`, with the normal class last, or in a model's `order`."""
+    """The settings `folders` and `descriptions`, with the normal class last.
+
+    A stored model gives the `order` of its classes, which the file must then match.
+    """
     try:
         classes = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        raise Refusal(f"{path}: {error}; see {UCF_CRIME} for the form") from None
+        raise Refusal(f"{path}: {error}; see {UCF_CRIME} for an example") from None
     for name, entry in classes.items():
         if not re.fullmatch(r"\w[\w -]*", name):
             raise Refusal(
@@ -36,7 +39,7 @@ def read_classes(path: Path, order: list[str] | None = None) -> dict[str, dict]:
         raise Refusal(f"{path} must name the model's classes: {', '.join(names)}")
     return {
         "folders": {
-            name: [one.strip() for one in classes[name].get("folders", [])] for name in names
+            name: [folder.strip() for folder in classes[name].get("folders", [])] for name in names
         },
         "descriptions": {name: classes[name].get("description", name).strip() for name in names},
     }

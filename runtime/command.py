@@ -16,15 +16,15 @@ from ..config import PRESETS, VERSION, Policy, Recipe, Refusal
 from .settings import Options, flag
 from .terminal import printable
 
-CALL_THREADS = "call"  # how the server's threads are named
+CALL_THREADS = "call"  # the prefix of the names of the server's gRPC threads
 ROLES = ["all", "server", "client", "screen", "report"]
-TOPICS = {
+TOPICS = {  # the ends of the headings in --help
     Options: "",
     Recipe: ": training (sites get these from the server)",
     Policy: ": routing and the VLM",
 }
-FLAGS = {f.name: f for kind in TOPICS for f in fields(kind) if f.metadata}
-TOPIC = {f.name: topic for kind, topic in TOPICS.items() for f in fields(kind)}
+FLAGS = {field.name: field for kind in TOPICS for field in fields(kind) if field.metadata}
+TOPIC_OF = {field.name: topic for kind, topic in TOPICS.items() for field in fields(kind)}
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,42 +39,44 @@ def add_flag(group: Any, setting: Field) -> argparse.Action:
         return group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
     if setting.default is not None and setting.name != "classes":
         text += f" [{setting.default}]"
-    kind, *_ = get_args(setting.type) or [setting.type]  # of "int | None", int
+    kind, *_ = get_args(setting.type) or [setting.type]  # int, if the type is "int | None"
     return group.add_argument(
         name, type=kind, metavar="|".join(setting.metadata["of"]) or "X", help=text
     )
 
 
-def parser(about: str, role: str | None) -> Parser:
-    """Its help has only the flags of this role."""
-    top = Parser(
+def make_parser(about: str, role: str | None) -> Parser:
+    """With a role, --help shows only that role's flags."""
+    main_parser = Parser(
         usage="%(prog)s --role ROLE [options] [PATH ...]",
         description=about,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    top.add_argument("--version", action="version", version=f"FedGate {VERSION}")
-    top.add_argument("--role", choices=ROLES, required=True)
-    top.add_argument(
-        "--preset", choices=PRESETS, help="for all and server; paper, or quick for the demo"
+    main_parser.add_argument("--version", action="version", version=f"FedGate {VERSION}")
+    main_parser.add_argument("--role", choices=ROLES, required=True)
+    main_parser.add_argument(
+        "--preset", choices=PRESETS, help="a set of defaults [paper; for the demo, quick]"
     )
-    top.add_argument("paths", nargs="*", metavar="PATH", help="for screen: video files and folders")
+    main_parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help="for screen: video files and folders"
+    )
     groups: dict[str, Any] = {}
     for name, setting in FLAGS.items():
-        title = f"--role {role or ', '.join(setting.metadata['roles'])}{TOPIC[name]}"
+        title = f"--role {role or ', '.join(setting.metadata['roles'])}{TOPIC_OF[name]}"
         if title not in groups:
-            groups[title] = top.add_argument_group(title)
+            groups[title] = main_parser.add_argument_group(title)
         added = add_flag(groups[title], setting)
         if role not in (None, *setting.metadata["roles"]):
             added.help = argparse.SUPPRESS
-    return top
+    return main_parser
 
 
 def parse(about: str, arguments: list[str] | None = None) -> tuple[str, str, list[str], dict]:
-    """The role, the preset, the paths, and only those flags that were typed, with --out."""
-    typed = re.search(rf"--role[ =]({'|'.join(ROLES)})\b", " ".join(arguments or sys.argv))
-    given = vars(parser(about, typed and typed[1]).parse_intermixed_args(arguments))
+    """The role, the preset, the paths, and the flags that were typed. --out is always among those."""
+    role_match = re.search(rf"--role[ =]({'|'.join(ROLES)})\b", " ".join(arguments or sys.argv))
+    given = vars(make_parser(about, role_match and role_match[1]).parse_intermixed_args(arguments))
     role, paths = given.pop("role"), given.pop("paths", [])
     for name in given:
         roles = ["all", "server"] if name == "preset" else FLAGS[name].metadata["roles"]
@@ -97,25 +99,25 @@ def one_line_errors(prefix: str = "error") -> Iterator[None]:
     try:
         yield
     except (Refusal, OSError) as error:
-        leave(1, f"{prefix}: {error}")
+        exit_with(1, f"{prefix}: {error}")
     except RuntimeError as error:
         if "out of memory" not in str(error):  # torch has several types of error for it
             raise
-        leave(
+        exit_with(
             1,
             f"{prefix}: the GPU is out of memory: free some, or try --in-process or a smaller --batch",
         )
     except KeyboardInterrupt:
-        leave(130, "stopped before the end: the same command goes on from here")
-    leave(0)
+        exit_with(130, "interrupted: run the same command to resume")
+    exit_with(0)
 
 
-def leave(status: int, message: str = "") -> NoReturn:
+def exit_with(status: int, message: str = "") -> NoReturn:
     with suppress(OSError):
         if message:
             print(printable(message), file=sys.stderr, flush=True)
         sys.stdout.flush()
     if any(thread.name.startswith(CALL_THREADS) for thread in threading.enumerate()):
-        # Python would wait for a call that awaits the VLM. Every file is whole by now.
+        # Python would wait for a gRPC call that is waiting for the VLM. All files are written by now.
         os._exit(status)
     sys.exit(status)

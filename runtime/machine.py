@@ -20,28 +20,28 @@ def hardware(options: Options) -> Hardware:
     torch.set_num_threads(options.threads or min(torch.get_num_threads(), processes.cores()))
     device = choose_device(options.device)
     if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device) >= (8, 0)
+        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
         # One seed must give one result. A timed search would choose other kernels in each run.
         torch.backends.cudnn.benchmark = False
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = options.precision != "float32"
     else:
         features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-        native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-    return Hardware(device, bfloat16=native and options.precision == "auto")
+        has_bfloat16 = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    return Hardware(device, bfloat16=has_bfloat16 and options.precision == "auto")
 
 
 def choose_device(name: str) -> torch.device:
     gpus = [f"cuda:{n}" for n in range(torch.cuda.device_count())]
-    present = ["cuda", *gpus] if gpus else []
-    # auto takes the first. It is never Apple's GPU, where torch does not test its 3D layers.
-    present += ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
-    if name not in ("auto", *present):
-        raise Refusal(f"--device {name} is not on this machine: choose from {', '.join(present)}")
-    device = torch.device(present[0] if name == "auto" else name)
+    available = ["cuda", *gpus] if gpus else []
+    # auto takes the first of these. Apple's GPU comes last, since torch does not test 3D layers on it.
+    available += ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
+    if name not in ("auto", *available):
+        raise Refusal(f"--device {name} is not on this machine: choose from {', '.join(available)}")
+    device = torch.device(available[0] if name == "auto" else name)
     if device.type == "cuda":
         try:
-            # Only a real kernel tries the driver and the wheel.
+            # Only running a kernel shows whether the driver and this build of torch work.
             torch.ones(1, device=device).add(1).item()
         except (RuntimeError, AssertionError) as error:
             cause = str(error).strip().splitlines()[0]
@@ -57,8 +57,8 @@ def release_gpu_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def facts(used: Hardware) -> dict[str, str | int]:
-    """What else decides the last digits of a result."""
+def describe(used: Hardware) -> dict[str, str | int]:
+    """What a result's last digits depend on, besides its settings."""
     versions = {"fedgate": VERSION, "python": platform.python_version()}
     for package in ("torch", "numpy", "pillow", "av", "transformers"):
         with suppress(metadata.PackageNotFoundError):
@@ -77,15 +77,15 @@ def memory(device: torch.device) -> float:
         return torch.cuda.mem_get_info(device.index)[0]
     if not hasattr(os, "sysconf"):  # Windows
         return math.inf
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *group_limits()])
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroup_memory_limits()])
 
 
-def group_limits(
-    own: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+def cgroup_memory_limits(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> list[int]:
-    """Linux's limits on memory, as containers and Slurm set them on our group or on one above it."""
+    """Containers and Slurm limit memory on our control group, or on a group above it."""
     limits = []
-    for line in own.read_text().splitlines() if own.exists() else []:
+    for line in membership.read_text().splitlines() if membership.exists() else []:
         group = Path(line.split(":", 2)[2].lstrip("/"))
         for folder in (group, *group.parents):
             for file in (

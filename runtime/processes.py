@@ -17,12 +17,12 @@ from typing import Any
 from ..config import Refusal
 
 ENVIRONMENT = {
-    # Idle threads soon sleep. Left spinning, they take the cores from other nodes on this machine.
+    # Let idle threads sleep soon. If they spin, they take the cores from other nodes on this machine.
     "GOMP_SPINCOUNT": "2000",
     "KMP_BLOCKTIME": "0",
     "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # Apple's GPUs lack some 3D operations
     "GRPC_VERBOSITY": "NONE",  # we say why a call failed, once
-    "GRPC_DNS_RESOLVER": "native",  # gRPC's own does not know hub.local
+    "GRPC_DNS_RESOLVER": "native",  # gRPC's own resolver does not know names such as hub.local
     "GRPC_ENABLE_FORK_SUPPORT": "0",
 }
 
@@ -35,7 +35,7 @@ def tune() -> None:
         "agg"  # we only draw into files, and a notebook's back end is not here
     )
     if platform.libc_ver()[0] == "glibc":
-        # glibc hands each large tensor back to the kernel, and every step then faults its pages in again.
+        # By default glibc returns each large tensor's memory to the kernel, which slows every step.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-4, 0)  # M_MMAP_MAX
         mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
@@ -43,12 +43,12 @@ def tune() -> None:
 
 
 def cores() -> int:
-    """Those that this job was given, which on a cluster are fewer than the machine has."""
+    """The number of cores that this job was given. On a cluster, the machine has more."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed))
 
 
-def with_torch() -> Any:
+def training_context() -> Any:
     """A multiprocessing context for children that train. A plain fork would crash beside gRPC."""
     # The fork server's socket lies in the temporary folder, and a socket's path is limited.
     if sys.platform != "linux" or len(tempfile.gettempdirb()) > 70:
@@ -60,8 +60,8 @@ def with_torch() -> Any:
 
 @contextmanager
 def pool(size: int) -> Iterator[ProcessPoolExecutor]:
-    """If the block is left early, the workers are ended in mid-job."""
-    others = set(multiprocessing.active_children())
+    """Worker processes, which are killed if the block ends with an error."""
+    earlier_children = set(multiprocessing.active_children())
     workers = ProcessPoolExecutor(
         size, mp_context=multiprocessing.get_context("spawn"), initializer=follow_parent
     )
@@ -69,10 +69,10 @@ def pool(size: int) -> Iterator[ProcessPoolExecutor]:
         yield workers
     except BrokenProcessPool:
         raise Refusal(
-            "a decoding process was killed, perhaps for want of memory: run this again"
+            "a decoding process was killed, perhaps because memory ran out: run this again"
         ) from None
     except BaseException:
-        for worker in set(multiprocessing.active_children()) - others:
+        for worker in set(multiprocessing.active_children()) - earlier_children:
             worker.kill()
         raise
     finally:

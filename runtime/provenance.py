@@ -12,24 +12,26 @@ from .storage import fingerprint
 
 ROOT = Path(__file__).resolve().parent.parent
 # The files that make each result. `code_hash` adds the parts of the method that they import.
-FRAMES = ["footage/reader.py", "footage/video.py", "footage/account.py", "footage/listing.py"]
-ANSWERS = ["runtime/vlm_*.py"]
+FRAMES = [
+    f"footage/{name}.py" for name in ("cache", "coverage", "listing", "reader", "timeline", "video")
+]
+ANSWERS = ["backends/*.py"]
 WEIGHTS = [
     "config.py",
     "experiment/trainings.py",
-    "nodes/checks.py",
     "nodes/client.py",
     "nodes/federation.py",
-    "nodes/hub.py",
+    "nodes/remote_sites.py",
     "nodes/server.py",
     "nodes/site.py",
     "proto/wire.py",
     "runtime/machine.py",
 ]
-# These count only where they are listed above. Settings are recorded by their values.
+# Imports into these are not followed, so their files count only where they are listed above.
 NOT_FOLLOWED = {
     "fedgate.py",
     "config.py",
+    "backends",
     "experiment",
     "footage",
     "nodes",
@@ -63,7 +65,7 @@ def code_hash(patterns: list[str], *modules: str) -> str:
 
 
 def is_followed(file: Path) -> bool:
-    """The paper's files, those in beyond/, and the user's own are."""
+    """Imports are followed into the paper's files, those in beyond/, and the user's own."""
     if file.suffix != ".py" or not file.is_file():
         return False
     if file.is_relative_to(ROOT) and file.relative_to(ROOT).parts[0] in NOT_FOLLOWED:

@@ -6,48 +6,62 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config import ADDED_SYSTEMS, PRESETS, SYSTEMS, Policy, Recipe, Refusal, setting
+from ..config import ADDED_SYSTEMS, ALPHA, PRESETS, SYSTEMS, Policy, Recipe, Refusal, setting
 from .classes import UCF_CRIME, read_classes
+from .terminal import say
 
 
 # fmt: off
 @dataclass(frozen=True)
 class Options:
-    """What belongs to one machine. None of it crosses the wire."""
+    """The settings of one machine. None of them is sent to another."""
 
-    data: Path | None = setting(None, "footage; else the demo (all) or ./data (client)", roles="all client")
+    data: Path | None = setting(
+        None, "the folder of footage; without it, all runs the demo and client reads ./data",
+        roles="all client"
+    )
     classes: Path = setting(UCF_CRIME, "a TOML file that names your own classes", roles="all server client")
-    out: Path = setting(None, "where results go; else runs/<role>", roles="all server screen report")
-    cache: Path = setting(Path("fedgate-cache"), "where decoded frames are kept", roles="all client")
+    out: Path = setting(None, "the output folder [runs/<role>]", roles="all server screen report")
+    cache: Path = setting(Path("fedgate-cache"), "the folder for decoded frames", roles="all client")
     device: str = setting("auto", "cpu, cuda, cuda:N, mps or auto", roles="all server client screen")
     precision: str = setting(
-        "auto", "auto: bfloat16 if native", of=("auto", "float32"), roles="all server client screen"
+        "auto", "auto uses bfloat16 where the hardware has it", of=("auto", "float32"), roles="all server client screen"
     )
     threads: int | None = setting(None, "CPU threads", within=(1, 1024), roles="all server client screen")
-    vlm: str = setting("Qwen/Qwen3-VL-8B-Instruct", "a hub name, a folder, an OpenAI-compatible URL, or none")
+    vlm: str = setting("Qwen/Qwen3-VL-8B-Instruct", "a Hugging Face name, a folder, a server's URL or none")
     vlm_model: str | None = setting(None, "the model's name at that URL, if it serves several")
     model: Path | None = setting(None, "use this saved gate: no training, and no server", roles="all screen")
     # The experiment.
-    systems: str = setting(",".join(SYSTEMS), "which to run; f-fused and alone are extras", roles="all")
-    alpha: float = setting(0.3, "concentration of the Dirichlet partition", within=(0.001, 1e6), roles="all")
-    sites: Path | None = setting(None, "take DIR/site-<n>.txt as the partition instead", roles="all")
-    draws: int = setting(1, "repeat the federated systems, seed by seed", within=(1, 1000), roles="all")
+    systems: str = setting(",".join(SYSTEMS), "the systems to run; also f-fused and alone", roles="all")
+    alpha: float = setting(ALPHA, "concentration of the Dirichlet partition", within=(0.001, 1e6), roles="all")
+    sites: Path | None = setting(None, "a folder of site-<n>.txt, to use as the partition", roles="all")
+    draws: int = setting(1, "run each federated system with this many seeds", within=(1, 1000), roles="all")
     in_process: bool = setting(False, "federate inside this process, not over gRPC", roles="all")
-    trained: Path | None = setting(None, "use the models in DIR/binary, DIR/multiclass", roles="all")
+    trained: Path | None = setting(None, "use the models in X/binary and X/multiclass", roles="all")
     # The server.
     listen: str = setting("127.0.0.1:50051", "HOST:PORT to serve on", roles="server")
     round_timeout: float | None = setting(
-        None, "seconds until a round goes on with --min-clients", within=(0.1, math.inf), roles="server"
+        None, "seconds after which a round goes on without slow sites",
+        within=(0.1, math.inf), roles="server"
     )
-    min_clients: int | None = setting(None, "sites that such a round needs", within=(1, 100), roles="server")
+    min_clients: int | None = setting(
+        None, "sites that a round needs after --round-timeout", within=(1, 100), roles="server"
+    )
     # A site.
     server: str | None = setting(None, "the server's HOST:PORT", roles="client screen")
-    key: Path | None = setting(None, "this site's key; else the only site-*.pem here", roles="client screen")
+    key: Path | None = setting(None, "this site's key file [./site-*.pem]", roles="client screen")
     videos: Path | None = setting(None, "train only on the videos named in this file", roles="client")
-    rule: str = setting("conformal", "what to send", of=("conformal", "fixed", "sensitive"), roles="screen")
-    watch: bool = setting(False, "keep following the folders", roles="screen")
-    settle: float = setting(10.0, "seconds that a watched file must rest", within=(0, 86400), roles="screen")
-    keep_days: float = setting(30.0, "until an event's pictures go", within=(0, math.inf), roles="screen")
+    rule: str = setting(
+        "conformal", "the rule that decides what is sent", of=("conformal", "fixed", "sensitive"),
+        roles="screen"
+    )
+    watch: bool = setting(False, "go on screening new files as they appear", roles="screen")
+    settle: float = setting(
+        10.0, "seconds that a watched file must stay unchanged", within=(0, 86400), roles="screen"
+    )
+    keep_days: float = setting(
+        30.0, "days until an event's pictures are deleted", within=(0, math.inf), roles="screen"
+    )
 # fmt: on
 
 
@@ -62,9 +76,9 @@ def flag(name: str) -> str:
 
 
 def build(kind: Any, values: dict[str, Any]) -> Any:
-    """From those of the values that are its fields. The rest get their defaults."""
-    own = [field for field in fields(kind) if field.name in values]
-    for field in own:
+    """A Recipe, Policy or Options, with each value checked. A field with no value gets its default."""
+    present = [field for field in fields(kind) if field.name in values]
+    for field in present:
         value = values[field.name]
         within, choices = field.metadata.get("within"), field.metadata.get("of")
         if value is not None and within and not within[0] <= value <= within[1]:
@@ -73,11 +87,11 @@ def build(kind: Any, values: dict[str, Any]) -> Any:
             )
         if choices and value not in choices:
             raise Refusal(f"{flag(field.name)} is {value}: give one of {', '.join(choices)}")
-    return kind(**{field.name: values[field.name] for field in own})
+    return kind(**{field.name: values[field.name] for field in present})
 
 
 def configure(preset: str, stored: dict[str, Any] | None = None, **given: Any) -> Settings:
-    """The defaults, then the preset, then what is stored with a model, then what was given."""
+    """The preset overrides the defaults, stored settings override that, and flags override all."""
     values = read_classes(UCF_CRIME) | PRESETS[preset] | (stored or {}) | given
     if "classes" in given:
         values |= read_classes(given["classes"], list(stored["folders"]) if stored else None)
@@ -103,21 +117,40 @@ def configure(preset: str, stored: dict[str, Any] | None = None, **given: Any) -
     return Settings(recipe, policy, options)
 
 
-def values_of(recipe: Recipe, policy: Policy | None = None) -> dict[str, Any]:
-    return asdict(recipe) | (asdict(policy) if policy else {})
+def values_of(recipe: Recipe, policy: Policy) -> dict[str, Any]:
+    return asdict(recipe) | asdict(policy)
 
 
-def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    """In words, such as "--lr 0.0003, not 0.001". The order of classes counts."""
-    return [
-        "other --classes" if isinstance(was, dict) else f"{flag(name)} {was}, not {wanted[name]}"
-        for name, was in stored.items()
-        if was != wanted[name] or (isinstance(was, dict) and list(was) != list(wanted[name]))
+def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, str]:
+    """Each setting that differs, in words such as "--lr 0.0003, not 0.001"."""
+    words = {}
+    for name, value in stored.items():
+        if isinstance(value, dict):  # the order of the classes counts too
+            if list(value.items()) != list(wanted[name].items()):
+                words[name] = "other --classes"
+        elif value != wanted[name]:
+            words[name] = f"{flag(name)} {value}, not {wanted[name]}"
+    return words
+
+
+def require_same(path: Path, stored: dict, wanted: dict, changeable: Collection[str] = ()) -> None:
+    changes = [
+        words for name, words in differences(stored, wanted).items() if name not in changeable
     ]
-
-
-def require_same(where: Path, stored: dict, wanted: dict, free: Collection[str] = ()) -> None:
-    """A stored model keeps its own settings. Flags may only change the `free` ones."""
-    changes = differences({name: stored[name] for name in stored if name not in free}, wanted)
     if changes:
-        raise Refusal(f"{where} was trained with {'; '.join(changes)}: leave these flags out")
+        raise Refusal(f"{path} was trained with {'; '.join(changes)}: leave these flags out")
+
+
+def configure_for_model(
+    path: Path, stored: dict, changeable: Collection[str], preset: str, given: dict
+) -> Settings:
+    """A stored model has its own settings, whatever its preset means today. Flags may change only some."""
+    settings = configure(preset, stored, **given)
+    actual = values_of(settings.recipe, settings.policy)
+    require_same(path, stored, actual, changeable)
+    # --min-clients is left out, since it may only fit the stored number of sites.
+    usual = configure(preset, **given | {"min_clients": None, "round_timeout": None})
+    unusual = differences(actual, values_of(usual.recipe, usual.policy)).values()
+    if unusual:
+        say(f"{path} has its own settings: {'; '.join(unusual)}")
+    return settings

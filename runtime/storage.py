@@ -1,4 +1,4 @@
-"""Files that are whole or absent, names that follow from content, and a lock on a folder."""
+"""Atomic writes, hashes to name files by, and a lock on a folder."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from ..config import Refusal
 
-PARTIAL = ".fedgate-partial-"
+PARTIAL = ".fedgate-partial-"  # begins the name of a file that is still being written
 
 
 def as_json(value: Any) -> str:
@@ -25,8 +25,8 @@ def fingerprint(*parts: Any) -> str:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """A full disk's error names no file by itself."""
+def errors_naming(path: Path) -> Iterator[None]:
+    """Put the path into any OSError. The error of a full disk does not name a file."""
     try:
         yield
     except OSError as error:
@@ -36,7 +36,7 @@ def naming(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic(path: Path, private: bool = False) -> Iterator[IO[bytes]]:
     """Write a file that appears only once it is complete. Unless it is private, the umask decides."""
-    with naming(path):
+    with errors_naming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(PARTIAL + secrets.token_hex(8))
         try:
@@ -69,7 +69,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     SQLite's lock works on every system, and ends with its process.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    with naming(folder / ".lock"):
+    with errors_naming(folder / ".lock"):
         (folder / ".lock").touch()
     with closing(sqlite3.connect(folder / ".lock", timeout=0)) as lock:
         try:

@@ -1,4 +1,4 @@
-"""Tables as CSV and as Markdown. A user's words stay text in both."""
+"""Tables as CSV and as Markdown. A user's text is escaped, so that neither format acts on it."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ def as_csv(rows: Iterable[Sequence]) -> str:
         if not isinstance(value, str):
             return value if value == value else ""  # NaN is an empty cell
         # A spreadsheet would run a name that starts like a formula.
-        return "'" * value.startswith(tuple("=+-@")) + printable(value)
+        return printable(f"'{value}" if value.startswith(("=", "+", "-", "@")) else value)
 
     text = io.StringIO()
     csv.writer(text).writerows(map(cell, row) for row in rows)
@@ -23,7 +23,7 @@ def as_csv(rows: Iterable[Sequence]) -> str:
 
 
 def markdown(words: str) -> str:
-    """With nothing left that Markdown would act on."""
+    """Escape all that Markdown would act on."""
     return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", printable(" ".join(words.split())))
 
 

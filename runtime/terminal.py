@@ -1,10 +1,10 @@
-"""Names and messages come from files and other machines. Here they stay text."""
+"""Printing. Names and messages come from files and other machines, so control codes are escaped."""
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
 
-Note = Callable[[str], None]  # takes a line on what a user should know of their data
+Note = Callable[[str], None]  # is given a line that a user should know about their data
 # Escape codes, line breaks, the marks that reverse the direction of writing, and a name's raw bytes.
 CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
 
@@ -14,6 +14,6 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    """One line. A full disk behind the terminal stops nothing."""
+    """Print one line. If the output goes to a disk that is full, the program still goes on."""
     with suppress(OSError):
-        print(printable(text) + "\n", end="")  # in one piece, since several threads speak
+        print(printable(text) + "\n", end="")  # in one write, since several threads print

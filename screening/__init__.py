@@ -1,1 +1,1 @@
-"""--role screen and fedgate.load. The paper has no screener, and only fedgate.py imports this."""
+"""--role screen and fedgate.load, which apply a trained gate to new recordings. Not in the paper."""

@@ -1,4 +1,4 @@
-"""The pictures of all of a video's events, which together may weigh no more than the video."""
+"""Chooses the JPEGs of a video's events, which together may be no larger than the video."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,9 +6,9 @@ from typing import IO, NamedTuple
 
 from .. import vlm
 from ..config import Policy
-from ..footage.reader import Shot
+from ..footage.reader import Frame
 
-FINE, COARSE = 90, 50  # JPEG qualities
+HIGH_QUALITY, LOW_QUALITY = 90, 50
 
 
 class Picture(NamedTuple):
@@ -17,35 +17,36 @@ class Picture(NamedTuple):
     size: int
 
 
-class Candidates:
+class PictureBudget:
     """The number of events is known only at the video's end. Until then, JPEGs wait in a file."""
 
     def __init__(self, scratch: IO[bytes], policy: Policy) -> None:
         self.scratch, self.policy = scratch, policy
-        self.events: dict[int, list[list[Picture]]] = {FINE: [], COARSE: []}  # by quality
+        self.events: dict[int, list[list[Picture]]] = {HIGH_QUALITY: [], LOW_QUALITY: []}
 
-    def add(self, shots: list[Shot]) -> None:
+    def add_event(self, frames: list[Frame]) -> None:
         for quality, events in self.events.items():
             events.append([])
-            for shot in shots:
-                jpeg = vlm.as_jpeg(shot.picture, self.policy.vlm_size, quality)
-                events[-1].append(Picture(round(shot.start, 3), self.scratch.tell(), len(jpeg)))
+            for frame in frames:
+                jpeg = vlm.as_jpeg(frame.image, self.policy.vlm_size, quality)
+                events[-1].append(Picture(round(frame.start, 3), self.scratch.tell(), len(jpeg)))
                 self.scratch.write(jpeg)
 
-    def within(self, budget: int) -> list[list[Picture]]:
-        """To fit into this many bytes, the pictures get coarser, and then fewer, down to one an event."""
+    def within(self, max_bytes: int) -> list[list[Picture]]:
+        """Each event's pictures: the best choice that fits, or else the smallest."""
         for events in self.choices():
-            if sum(picture.size for pictures in events for picture in pictures) <= budget:
+            if sum(picture.size for pictures in events for picture in pictures) <= max_bytes:
                 break
         return events
 
     def choices(self) -> Iterator[list[list[Picture]]]:
-        yield self.events[FINE]
+        """First the quality is lowered, and then the number of pictures, down to one an event."""
+        yield self.events[HIGH_QUALITY]
         for count in range(self.policy.vlm_frames, 0, -1):
             fewer = replace(self.policy, vlm_frames=count)
             yield [
                 [pictures[n] for n in vlm.even_frames(len(pictures), fewer)]
-                for pictures in self.events[COARSE]
+                for pictures in self.events[LOW_QUALITY]
             ]
 
     def jpeg(self, picture: Picture) -> bytes:

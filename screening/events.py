@@ -1,7 +1,7 @@
 """An event on disk: events/<name>/ holds its JPEGs, and events/<name>.json the VLM's answer.
 
-The name is a hash of the JPEGs. So the same pictures are sent once, wherever their file has moved,
-and other pictures are another event. The folder is what the outbox sends, and then the record of it.
+The name is a hash of the JPEGs. So the same pictures are sent once, wherever their video has moved,
+and other pictures are another event. After sending, the folder is the record of what left the site.
 """
 
 import hashlib
@@ -16,70 +16,73 @@ from typing import Any
 from ..runtime import storage
 from ..vlm import Stills
 
-Segment = dict[str, Any]  # an event as the log holds it: see docs/files.md
-NAME = "[0-9a-f]" * 32  # as a glob, and as a regular expression
+LoggedEvent = dict[str, Any]  # an entry of a log line's "segments": see docs/files.md
+HASH = "[0-9a-f]" * 32  # works as a glob, and as a regular expression
 
 
 def is_event_folder(folder: Path) -> bool:
-    """Of this screener or of another. Its pictures are no footage."""
-    return bool(re.fullmatch(NAME, folder.name)) and folder.with_suffix(".json").exists()
+    """Whether a screener wrote it. Its pictures must not be screened as footage."""
+    return bool(re.fullmatch(HASH, folder.name)) and folder.with_suffix(".json").exists()
 
 
-class Events:
+def name_of(event: LoggedEvent) -> str:
+    return Path(event["pictures"][0]).parent.name if event.get("pictures") else ""
+
+
+def answer_in(entry: dict[str, Any]) -> dict[str, Any]:
+    """The fields that hold the VLM's answer. Empty if there is none yet."""
+    return {name: entry[name] for name in ("predicted", "probability") if name in entry}
+
+
+def describe_event(video: str, event: LoggedEvent) -> str:
+    # By default the VLM cannot answer "normal", so its class is only the most similar one.
+    guess = f", most like {event['predicted']}" if "predicted" in event else ""
+    span = f"{event['start']:.1f}-{event['end']:.1f} s"
+    return f"{video}: {span} possible incident (score {event['score']:.2f}){guess}"
+
+
+class EventStore:
     def __init__(self, out: Path) -> None:
         self.out, self.folder = out, out / "events"
 
-    def note(self, name: str) -> dict[str, Any]:
-        """The VLM's answer, or nothing if there is none yet."""
-        with suppress(FileNotFoundError, ValueError):
-            return json.loads((self.folder / f"{name}.json").read_bytes())
+    def answer(self, name: str) -> dict[str, Any]:
+        with suppress(FileNotFoundError, ValueError):  # the file is empty until there is an answer
+            return answer_in(json.loads((self.folder / f"{name}.json").read_bytes()))
         return {}
 
-    def update(self, name: str, answer: dict[str, Any]) -> None:
+    def save_answer(self, name: str, answer: dict[str, Any]) -> None:
         storage.write(self.folder / f"{name}.json", json.dumps(answer), private=True)
 
-    def write(self, jpegs: list[bytes]) -> list[str]:
+    def save_pictures(self, jpegs: list[bytes]) -> list[str]:
         """Store an event, unless it has been answered. Returns its pictures' paths from --out."""
         name = storage.fingerprint([hashlib.sha256(jpeg).hexdigest() for jpeg in jpegs])
         pictures = [f"events/{name}/{number:02}.jpg" for number in range(len(jpegs))]
-        if "predicted" not in self.note(name):
+        if not self.answer(name):
             self.folder.mkdir(mode=0o700, exist_ok=True)
-            (self.folder / f"{name}.json").touch(mode=0o600)  # marks the folder as a screener's
+            (self.folder / f"{name}.json").touch(mode=0o600)  # for is_event_folder
             (self.folder / name).mkdir(mode=0o700, exist_ok=True)
             for picture, jpeg in zip(pictures, jpegs, strict=True):
                 storage.write(self.out / picture, jpeg, private=True)
         return pictures
 
-    def has_pictures(self, segment: Segment) -> bool:
-        files = [self.out / picture for picture in segment.get("pictures", [])]
+    def has_pictures(self, event: LoggedEvent) -> bool:
+        files = [self.out / picture for picture in event.get("pictures", [])]
         return bool(files) and all(file.exists() for file in files)
 
-    def stills(self, segment: Segment) -> Stills:
-        """To be sent now, so their --keep-days begin."""
-        files = [self.out / picture for picture in segment["pictures"]]
+    def stills_to_send(self, event: LoggedEvent) -> Stills:
+        files = [self.out / picture for picture in event["pictures"]]
         jpegs = [file.read_bytes() for file in files]
         for file in files:
-            file.touch()
-        return Stills(jpegs, [seconds - segment["frames"][0] for seconds in segment["frames"]])
+            file.touch()  # --keep-days counts from now
+        return Stills(jpegs, [seconds - event["frames"][0] for seconds in event["frames"]])
 
-    def sweep(self, days: float, pending: Collection[str]) -> None:
-        """Delete old pictures, half-written ones too. The answer stays, so they are never sent again."""
-        for folder in self.folder.glob(NAME):
+    def delete_old_pictures(self, days: float, pending: Collection[str]) -> None:
+        """Half-written ones go too. The answers stay, so that the events are never sent again."""
+        for folder in self.folder.glob(HASH):
             files = [*folder.glob("[0-9][0-9].jpg"), *folder.glob(f"{storage.PARTIAL}*")]
-            with suppress(OSError):  # such as a file of the user's in the folder
+            with suppress(OSError):  # the user may have put other files into the folder
                 newest = max((file.stat().st_mtime for file in files), default=0)
                 if newest < time.time() - days * 24 * 3600 and folder.name not in pending:
                     for file in files:
                         file.unlink()
                     folder.rmdir()
-
-
-def name_of(segment: Segment) -> str:
-    return Path(segment["pictures"][0]).parent.name if segment.get("pictures") else ""
-
-
-def event_line(video: str, segment: Segment) -> str:
-    """The VLM is as a rule not offered the normal class, so its answer is only the nearest one."""
-    guess = f", most like {segment['predicted']}" if "predicted" in segment else ""
-    span = f"{segment['start']:.1f}-{segment['end']:.1f} s"
-    return f"{video}: {span} possible incident (score {segment['score']:.2f}){guess}"

@@ -1,4 +1,8 @@
-"""A saved gate at work on one recording, in one pass that holds only the latest pictures."""
+"""Applies a saved gate to one recording, in one pass that holds only the latest frames in memory.
+
+The gate scores each window of frames. A stretch is --segment consecutive windows, and it is flagged
+if the rule sends their mean. Flagged stretches that touch each other make one event.
+"""
 
 import bisect
 import itertools
@@ -14,182 +18,192 @@ import numpy as np
 import torch
 
 from .. import clips, gate, vlm
-from ..beyond import asking, conformal
+from ..beyond import conformal, vlm_sampling
 from ..beyond.speed import SMALL_BATCH
 from ..config import Recipe, Refusal
 from ..footage import listing
-from ..footage.account import Spans, joined
-from ..footage.reader import Reading, Shot, every_sample
+from ..footage.coverage import Spans, merge_spans
+from ..footage.reader import Frame, Reader, with_repeats
 from ..model import for_scoring
 from ..routing import Rules
-from ..runtime import machine, models
+from ..runtime import machine, site_records, weights_file
 from ..runtime.settings import Options
-from . import sight
+from . import preprocess
 
 
 class Window(NamedTuple):
     number: int
-    shots: list[Shot]
-    alarm: float  # log odds: as the footage is, or brightened if that gives more
+    frames: list[Frame]
+    log_odds: float  # of the footage as it is, or with boosted contrast if that is higher
     is_blank: bool
 
 
 @dataclass
 class Event:
-    """Flagged stretches that touch each other."""
-
     start: float  # seconds
     end: float
-    score: float = -1.0  # of the highest of them
-    frames: list[float] = field(default_factory=list)  # the times of its pictures that may be sent
-    pictures: list[str] = field(default_factory=list)  # their files, which only the screener writes
+    score: float = -1.0  # of its highest stretch
+    frames: list[float] = field(default_factory=list)  # the times of the frames chosen for the VLM
+    pictures: list[str] = field(
+        default_factory=list
+    )  # their JPEG files; only --role screen has any
 
 
 @dataclass
 class Verdict:
-    score: float = math.nan  # the paper's: from the mean of all windows
-    highest: float = 0.0  # screening's: the score of the highest stretch
+    score: float = math.nan  # the paper's score, from the mean of all windows
+    highest: float = 0.0  # screening's score: that of the highest stretch
     windows: list[tuple[float, float, float]] = field(default_factory=list)  # (start, end, score)
     events: list[Event] = field(default_factory=list)
-    doubt: str = ""  # why it may hold more than was seen
+    doubt: str = ""  # why the recording may hold more than was seen
     unseen: Spans = field(default_factory=list)
 
     @property
     def send(self) -> bool:
-        """What screening would do."""
+        """Whether screening would send any of it."""
         return bool(self.events)
 
 
-Hold = Callable[[list[Shot]], None]  # is given each event's chosen shots, as the event ends
+SaveFrames = Callable[[list[Frame]], None]  # is given each event's chosen frames, as the event ends
 
 
 class Gate:
     def __init__(self, file: Path, options: Options) -> None:
         packed = file.read_bytes()
-        saved, self.rules = models.unpack_gate(packed, file)
+        saved, self.rules = weights_file.unpack_gate(packed, file)
         self.recipe, self.policy = saved.recipe, saved.policy
-        self.hardware, self.rule = machine.hardware(options), options.rule
+        self.hardware = machine.hardware(options)
+        self.rule = options.rule
         if not self.rules.has(self.rule):
-            raise models.lack(self.rule, self.policy)
-        self.model = for_scoring(models.restore(saved.weights, self.recipe, self.hardware))
-        self.id = models.gate_id(packed)
+            raise site_records.missing_threshold_error(self.rule, self.policy)
+        self.model = for_scoring(saved.restore(self.hardware))
+        self.id = weights_file.gate_id(packed)
         self.threshold = lowest_score_sent(self.rules, self.rule)
 
     def judge(self, path: str | Path, fps: float | None = None) -> Verdict:
-        """A video file, or a folder with the frames of one video, which are 1 / `fps` seconds apart."""
+        """`path` is a video file, or a folder with the frames of one video, 1 / `fps` seconds apart."""
         path = Path(path)
         sources = [listing.Source(path)]
         if path.is_dir():
             sources = listing.list_folder(path.resolve(), os.listdir(path)).sources
         if len(sources) != 1:
             raise Refusal(f"{path} holds {len(sources)} videos: judge one at a time")
-        verdict = self.screen(self.reading(sources[0], fps), lambda *_: None)
+        verdict = self.screen(self.reader(sources[0], fps), save_frames=lambda frames: None)
         if verdict.doubt and not verdict.send:
             raise Refusal(f"cannot call {path} normal: {verdict.doubt}")
         return verdict
 
-    def reading(
+    def reader(
         self, source: listing.Source, fps: float | None, stats: list | None = None
-    ) -> Reading:
-        return Reading(source, self.recipe.fps, fps, stats, torch.get_num_threads())  # as --threads
+    ) -> Reader:
+        return Reader(source, self.recipe.fps, fps, stats, threads=torch.get_num_threads())
 
-    def screen(self, reading: Reading, hold: Hold) -> Verdict:
+    def screen(self, reader: Reader, save_frames: SaveFrames) -> Verdict:
         verdict = Verdict()
-        windows = self.windows(reading, verdict)
-        for _, group in itertools.groupby(self.flagged(windows, verdict), lambda pair: pair[0]):
-            verdict.events.append(self.event((stretch for _, stretch in group), hold))
-        verdict.doubt = reading.account.shortfall() or reading.account.remark
-        verdict.unseen = reading.account.unseen
+        flagged = self.flagged_stretches(self.scored_windows(reader, verdict), verdict)
+        for _, group in itertools.groupby(flagged, lambda pair: pair[0]):  # by the event's number
+            verdict.events.append(self.event((stretch for _, stretch in group), save_frames))
+        verdict.doubt = reader.coverage.coverage_error() or reader.coverage.warning
+        verdict.unseen = reader.coverage.unseen
         return verdict
 
-    def flagged(
+    def scored_windows(self, reader: Reader, verdict: Verdict) -> Iterator[Window]:
+        """This also adds their scores to the verdict, and any blank frames to the coverage."""
+        if self.recipe.motion:  # repeated frames would show this gate a scene where nothing moves
+            all_frames = preprocess.without_repeats(reader.frames())
+        else:
+            all_frames = with_repeats(reader.frames(), self.recipe.fps)
+        steps = enumerate(self.frames_by_window(all_frames))
+        length, lost = self.recipe.window, reader.coverage.lost
+        total_log_odds = 0.0
+        while batch := list(itertools.islice(steps, min(self.recipe.batch, SMALL_BATCH))):
+            batch_clips = [clip_of(frames[-length:], self.recipe) for _, frames in batch]
+            scored = zip(batch, batch_clips, self.log_odds(batch_clips), strict=True)
+            for (number, frames), clip, log_odds in scored:
+                is_blank = preprocess.blank_frames(np.stack([frame.pixels for frame in frames]))
+                blank = [(frame.start, frame.end) for frame in itertools.compress(frames, is_blank)]
+                lost[-1:] = merge_spans(lost[-1:] + blank)  # so that a long cover is one span
+                frames = frames[-length:]
+                total_log_odds += log_odds
+                verdict.score = float(self.rules.score(total_log_odds / (number + 1)))
+                score = float(self.rules.score(log_odds))
+                verdict.windows.append((frames[0].start, frames[-1].end, score))
+                if not is_blank.all() and preprocess.contrast(clip) < preprocess.LOW_CONTRAST:
+                    log_odds = max(log_odds, *self.log_odds([preprocess.boost_contrast(clip)]))
+                yield Window(number, frames, log_odds, bool(is_blank.all()))
+
+    def frames_by_window(self, frames: Iterator[Frame]) -> Iterator[list[Frame]]:
+        """Each window's frames, after any that lie between it and the window before."""
+        new = list(itertools.islice(frames, self.recipe.window))
+        recent: deque[Frame] = deque(maxlen=max(self.recipe.hop, self.recipe.window))
+        while new:
+            recent.extend(
+                new
+            )  # at the end these are few, so the last window overlaps the one before
+            yield list(recent)
+            new = list(itertools.islice(frames, self.recipe.hop))
+
+    def log_odds(self, batch_clips: list[np.ndarray]) -> list[float]:
+        logits = gate.logits_of(self.model, np.stack(batch_clips), self.recipe, self.hardware)
+        if not np.isfinite(logits).all():
+            raise Refusal("the gate's score is not a number: train it again")
+        return gate.log_odds(logits).tolist()
+
+    def flagged_stretches(
         self, windows: Iterator[Window], verdict: Verdict
     ) -> Iterator[tuple[int, list[Window]]]:
-        """Each stretch that the rule sends, with the number of its event."""
-        event, last = 0, -2
-        for is_blank, run in itertools.groupby(windows, lambda window: window.is_blank):
-            for stretch in () if is_blank else conformal.stretches(run, self.recipe.segment):
-                verdict.highest = max(verdict.highest, float(self.rules.score(alarm_of(stretch))))
-                if self.rules.sends(self.rule, alarm_of(stretch)):
-                    event += stretch[0].number > last + 1
-                    last = stretch[-1].number
-                    yield event, stretch
+        """Each stretch that the rule sends, after the number of its event."""
+        event_number = 0
+        last_flagged = -2  # the number of the latest window in a flagged stretch
+        for is_blank, group in itertools.groupby(windows, lambda window: window.is_blank):
+            if is_blank:
+                continue
+            for stretch in conformal.stretches(group, self.recipe.segment):
+                log_odds = mean_log_odds(stretch)
+                verdict.highest = max(verdict.highest, float(self.rules.score(log_odds)))
+                if self.rules.sends(self.rule, log_odds):
+                    if stretch[0].number > last_flagged + 1:
+                        event_number += 1
+                    last_flagged = stretch[-1].number
+                    yield event_number, stretch
 
-    def event(self, stretches: Iterator[list[Window]], hold: Hold) -> Event:
+    def event(self, stretches: Iterator[list[Window]], save_frames: SaveFrames) -> Event:
         first = next(stretches)
-        event = Event(first[0].shots[0].start, 0.0)
+        event = Event(start=first[0].frames[0].start, end=0.0)
         for stretch in itertools.chain([first], stretches):
-            event.end = stretch[-1].shots[-1].end
-            score = float(self.rules.score(alarm_of(stretch)))
+            event.end = stretch[-1].frames[-1].end
+            score = float(self.rules.score(mean_log_odds(stretch)))
             if score > event.score:
                 event.score, highest = score, stretch
-        chosen = self.choose_shots(highest)
-        event.frames = [round(shot.start, 3) for shot in chosen]
-        hold(chosen)
+        chosen = self.choose_frames(highest)
+        event.frames = [round(frame.start, 3) for frame in chosen]
+        save_frames(chosen)
         return event
 
-    def choose_shots(self, stretch: list[Window]) -> list[Shot]:
-        """Those that the VLM is shown. Windows may overlap, so shots go by their times."""
-        by_time = {shot.start: (shot, window.alarm) for window in stretch for shot in window.shots}
-        shots, alarms = zip(*by_time.values(), strict=True)
-        places = vlm.even_frames(len(shots), self.policy)
+    def choose_frames(self, stretch: list[Window]) -> list[Frame]:
+        """The frames that the VLM is shown."""
+        # Windows may overlap, so a frame is known by its time.
+        by_time = {
+            frame.start: (frame, window.log_odds) for window in stretch for frame in window.frames
+        }
+        frames, log_odds = zip(*by_time.values(), strict=True)
+        chosen = vlm.even_frames(len(frames), self.policy)
         if self.policy.vlm_focus:
-            each = [range(n, n + 1) for n in range(len(shots))]
-            places = asking.focus(each, self.rules.score(alarms), self.policy.vlm_frames)
-        return [shots[place] for place in places]
-
-    def windows(self, reading: Reading, verdict: Verdict) -> Iterator[Window]:
-        """Scored in batches. What is blank goes into the reading's account."""
-        length, lost = self.recipe.window, reading.account.lost
-        # Repeated frames would show a --motion gate a scene in which nothing moves.
-        if self.recipe.motion:
-            all_shots = sight.without_repeats(reading.shots())
-        else:
-            all_shots = every_sample(reading.shots(), self.recipe.fps)
-        remaining = enumerate(self.hops(all_shots))
-        total = 0.0
-        while batch := list(itertools.islice(remaining, min(self.recipe.batch, SMALL_BATCH))):
-            pixels = [clip_of(shots[-length:], self.recipe) for _, shots in batch]
-            scores = zip(batch, pixels, self.log_odds(pixels), strict=True)
-            for (number, shots), clip, log_odds in scores:
-                blank = sight.blank_frames(np.stack([shot.small for shot in shots]))
-                spans = [(shot.start, shot.end) for shot in itertools.compress(shots, blank)]
-                lost[-1:] = joined(lost[-1:] + spans)
-                alarm = log_odds
-                if not blank.all() and sight.contrast(clip) < sight.DIM:
-                    alarm = max(log_odds, *self.log_odds([sight.brightened(clip)]))
-                shots = shots[-length:]
-                total += log_odds
-                score, verdict.score = self.rules.score([log_odds, total / (number + 1)]).tolist()
-                verdict.windows.append((shots[0].start, shots[-1].end, score))
-                yield Window(number, shots, alarm, bool(blank.all()))
-
-    def hops(self, shots: Iterator[Shot]) -> Iterator[list[Shot]]:
-        """The shots up to the end of each window."""
-        new = list(itertools.islice(shots, self.recipe.window))
-        recent: deque[Shot] = deque(maxlen=max(self.recipe.hop, self.recipe.window))
-        while new:
-            recent.extend(new)  # if they are few, the last window overlaps the one before
-            yield list(recent)
-            new = list(itertools.islice(shots, self.recipe.hop))
-
-    def log_odds(self, pixels: list[np.ndarray]) -> list[float]:
-        logits = gate.logits_of(self.model, np.stack(pixels), self.recipe, self.hardware)
-        if not np.isfinite(logits).all():
-            raise Refusal("the gate gave no score: train it again")
-        return gate.log_odds(logits).tolist()
+            singly = [range(n, n + 1) for n in range(len(frames))]  # each frame has its own score
+            chosen = vlm_sampling.focus(singly, self.rules.score(log_odds), self.policy.vlm_frames)
+        return [frames[n] for n in chosen]
 
 
 def lowest_score_sent(rules: Rules, rule: str) -> float:
     """Each rule comes down to one threshold on the score, which bisection finds."""
-    millionths = range(-(10**8), 10**8)  # of log odds
+    millionths = range(-(10**8), 10**8)  # log odds from -100 to 100
     first = bisect.bisect_left(millionths, True, key=lambda n: bool(rules.sends(rule, n / 1e6)))
     return round(float(rules.score((millionths.start + first) / 1e6)), 4)
 
 
-def alarm_of(stretch: list[Window]) -> float:
-    return sum(window.alarm for window in stretch) / len(stretch)
+def mean_log_odds(stretch: list[Window]) -> float:
+    return sum(window.log_odds for window in stretch) / len(stretch)
 
 
-def clip_of(shots: list[Shot], recipe: Recipe) -> np.ndarray:  # (T, 64, 64, 3)
-    return np.stack([shots[n].small for n in clips.positions(len(shots), 0, recipe)])
+def clip_of(frames: list[Frame], recipe: Recipe) -> np.ndarray:  # (T, 64, 64, 3)
+    return np.stack([frames[n].pixels for n in clips.positions(len(frames), 0, recipe)])

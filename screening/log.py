@@ -1,7 +1,7 @@
 """decisions.jsonl: a site's record of its verdicts, and of every byte that left it.
 
 A line is on disk before the step that it announces. So after a crash the log may overstate what left
-the site, but never understates it.
+the site, but it never understates it.
 """
 
 import errno
@@ -20,25 +20,23 @@ Line = dict[str, Any]  # docs/files.md explains each field
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    with open(path, "rb", opener=private) as file:
+    with open(path, "rb", opener=open_privately) as file:
         for number, text in enumerate(file, 1):
             try:
                 line = json.loads(text)
-                outcome(line)  # it has the fields that all lines have
+                subject_and_outcome(line)  # fails if a field is missing
                 yield line
             except (ValueError, LookupError, TypeError):
-                # It was torn by a crash, so its step was not taken.
-                say(f"line {number} of {path} is damaged, and is passed over")
+                # A crash cut it short, so the step that it announces was not taken.
+                say(f"line {number} of {path} is damaged, and is skipped")
 
 
-def outcome(line: Line) -> tuple[int, int]:
-    """What a line is about, and what it says of that. Hashes take less memory than the words.
-
-    A verdict holds until the video's next one, and only for its gate and rule. Another release may
-    read footage differently, so it gates the kept videos again. The outbox's lines hold for good.
-    """
+def subject_and_outcome(line: Line) -> tuple[int, int]:
+    """A later line on the same subject replaces the outcome. Both are hashes, to save memory."""
     if line["status"] in ("pending", "classified") or "gate" not in line:
+        # The outbox wrote this line, and no other replaces it.
         return hash((line["video"], line["stamp"], line["status"])), 0
+    # Another release may read footage differently, so it screens the kept videos again.
     release = line.get("release") if line["status"] == "kept" else None
     conditions = map(line.get, ("gate", "rule", "fps", "error"))
     return hash(line["video"]), hash((line["stamp"], line["status"], release, *conditions))
@@ -47,30 +45,31 @@ def outcome(line: Line) -> tuple[int, int]:
 class Log:
     def __init__(self, path: Path) -> None:
         self.path, self.lock = path, threading.Lock()
-        self.outcomes = dict(map(outcome, read_lines(path)))
+        self.outcomes = dict(map(subject_and_outcome, read_lines(path)))
 
     def has(self, line: Line) -> bool:
-        return outcome(line) in self.outcomes.items()
+        """Whether the log already says this, and no later line has replaced it."""
+        return subject_and_outcome(line) in self.outcomes.items()
 
     def add(self, line: Line) -> None:
         line = {name: value for name, value in line.items() if value not in (None, "", [])}
         text = json.dumps(line | {"time": datetime.now(UTC).isoformat(timespec="seconds")})
         with (
             self.lock,
-            storage.naming(self.path),
-            open(self.path, "ab+", 0, opener=private) as file,
+            storage.errors_naming(self.path),
+            open(self.path, "ab+", buffering=0, opener=open_privately) as file,
         ):
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - 1, 0))
-            is_torn = file.read(1) not in (b"", b"\n")  # by a crash
-            data = b"\n" * is_torn + text.encode() + b"\n"
+            last_line_is_cut = file.read(1) not in (b"", b"\n")  # by a crash
+            data = (f"\n{text}\n" if last_line_is_cut else f"{text}\n").encode()
             if file.write(data) < len(data):
                 file.truncate(size)
                 raise OSError(errno.ENOSPC, "the disk is full")
             os.fsync(file.fileno())
-        self.outcomes.update([outcome(line)])
+        self.outcomes.update([subject_and_outcome(line)])
 
 
-def private(path: str, flags: int) -> int:
-    """Opens the log, and makes it anew if it was rotated."""
+def open_privately(path: str, flags: int) -> int:
+    """This also creates the log, if it is new or has been rotated."""
     return os.open(path, flags | os.O_CREAT, 0o600)

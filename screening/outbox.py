@@ -1,7 +1,7 @@
 """The only way by which pictures leave a site.
 
-A flagged video has a slip here, which is its "pending" line, until each of its events has an answer.
-So it outlives a rotated log, and a recorder that deletes old files.
+Until all its events are answered, a flagged video has a record in outbox/: a copy of its "pending"
+line. So its events are sent even if the log is rotated, or the recorder deletes the video.
 """
 
 import hashlib
@@ -20,121 +20,115 @@ from ..proto import fedgate_pb2 as pb
 from ..proto import wire
 from ..runtime import storage
 from ..runtime.terminal import say
-from .events import NAME, Events, Segment, event_line, name_of
+from .events import HASH, EventStore, answer_in, describe_event, name_of
 from .log import Line, Log
 
-REFUSED, FAILED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.ABORTED  # of one request alone
-MOST_REFUSALS = 4  # until the next start, since each try sends the pictures again
-CARRIED = ("video", "stamp", "score", "bytes_sent", "doubt")  # by each line
-GONE = "its pictures are gone: screen it again"
+# These two statuses concern one request. Any other means that the server cannot be used at present.
+REFUSED, FAILED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.ABORTED
+MAX_REFUSALS = 4  # of one event in one run, since each try sends the pictures again
+COMMON_FIELDS = ("video", "stamp", "score", "bytes_sent", "doubt")  # of all a video's lines
 
 
-def slip_name(line: Line) -> str:
+def record_name(line: Line) -> str:
     return storage.fingerprint((line["video"], line["stamp"]))
 
 
-def write_slip(out: Path, line: Line) -> None:
-    storage.write(out / "outbox" / f"{slip_name(line)}.json", json.dumps(line), private=True)
+def write_record(out: Path, record: Line) -> None:
+    storage.write(out / "outbox" / f"{record_name(record)}.json", json.dumps(record), private=True)
 
 
-def read_slips(out: Path) -> dict[str, Line]:
-    slips = {}
-    for file in sorted(out.glob(f"outbox/{NAME}.json")):
+def read_records(out: Path) -> dict[str, Line]:
+    records = {}
+    for file in sorted(out.glob(f"outbox/{HASH}.json")):
         with suppress(FileNotFoundError, ValueError):  # it has just been delivered, or is damaged
-            slips[file.stem] = json.loads(file.read_bytes())
-    return slips
-
-
-def pending_events(out: Path) -> set[str]:
-    return {name_of(segment) for line in read_slips(out).values() for segment in line["segments"]}
+            records[file.stem] = json.loads(file.read_bytes())
+    return records
 
 
 class Outbox:
-    def __init__(self, events: Events, log: Log, link: wire.Link) -> None:
-        self.folder, self.events, self.log, self.link = events.out / "outbox", events, log, link
-        self.pending = read_slips(events.out)
-        self.next_try: dict[str, float] = {}  # of each event that has failed, by time.monotonic()
-        self.tries: Counter[str] = Counter()
+    def __init__(self, store: EventStore, log: Log, connection: wire.Connection) -> None:
+        self.store, self.log, self.connection = store, log, connection
+        self.pending = read_records(store.out)
+        self.failures: Counter[str] = Counter()  # by event
+        self.next_try: dict[str, float] = {}  # by event, in time.monotonic()
         self.lock = threading.Lock()  # one delivery at a time
 
-    def post(self, line: Line) -> None:
-        write_slip(self.events.out, line)
-        self.log.add(line)
-        self.pending[slip_name(line)] = line
+    def add(self, record: Line) -> None:
+        write_record(self.store.out, record)
+        self.log.add(record)
+        self.pending[record_name(record)] = record
 
-    def record(self, line: Line, status: str, **facts: object) -> None:
-        self.log.add({name: line.get(name) for name in CARRIED} | {"status": status} | facts)
-        if "error" in facts:
-            line["status"] = status
-            say(f"{line['video']}: {status} ({facts['error']})")
+    def log_step(self, record: Line, status: str, **fields: object) -> None:
+        self.log.add(
+            {name: record.get(name) for name in COMMON_FIELDS} | {"status": status} | fields
+        )
+        if "error" in fields:
+            record["status"] = status
+            say(f"{record['video']}: {status} ({fields['error']})")
 
-    def deliver(self, normal: str) -> None:
+    def deliver(self, normal_class: str) -> None:
+        """Try to get an answer for each pending event."""
         with self.lock:
-            for slip, line in list(self.pending.items()):
-                for number, segment in enumerate(line["segments"]):
-                    segment |= answer_in(segment) or self.answer(line, number)
-                unanswered = [segment for segment in line["segments"] if not answer_in(segment)]
-                if not any(map(self.events.has_pictures, unanswered)):
-                    self.close(line, normal)
-                    (self.folder / f"{slip}.json").unlink(missing_ok=True)
-                    del self.pending[slip]
+            for name, record in list(self.pending.items()):
+                for number, event in enumerate(record["segments"]):
+                    event |= answer_in(event) or self.get_answer(record, number)
+                unanswered = [event for event in record["segments"] if not answer_in(event)]
+                if not any(map(self.store.has_pictures, unanswered)):
+                    self.log_result(record, normal_class)
+                    (self.store.out / "outbox" / f"{name}.json").unlink(missing_ok=True)
+                    del self.pending[name]
 
-    def close(self, line: Line, normal: str) -> None:
+    def log_result(self, record: Line, normal_class: str) -> None:
         """Write a video's last line, once nothing of it is left to send."""
-        segments = line["segments"]
-        facts = {name: line.get(name) for name in ("segments", "unseen", "threshold")}
-        if not all(map(answer_in, segments)):
-            return self.record(line, "error", error=GONE, **facts)
-        # With --vlm-clears, the VLM may clear one event and not another.
-        worst = max(segments, key=lambda one: (one["predicted"] != normal, one["score"]))
-        self.record(line, "classified", **facts, **answer_in(worst))
-        line["status"] = "classified"
+        events = record["segments"]
+        fields = {name: record.get(name) for name in ("segments", "unseen", "threshold")}
+        if not all(map(answer_in, events)):
+            error = "an event's pictures are gone: screen the video again"
+            return self.log_step(record, "error", error=error, **fields)
+        # With --vlm-clears, the VLM may call one event normal and not another.
+        worst = max(events, key=lambda event: (event["predicted"] != normal_class, event["score"]))
+        self.log_step(record, "classified", **fields, **answer_in(worst))
+        record["status"] = "classified"
 
-    def answer(self, line: Line, number: int) -> Segment:
+    def get_answer(self, record: Line, number: int) -> dict:
         """Empty if there is none yet. Pictures that have an answer are never sent again."""
-        segment = line["segments"][number]
-        name = name_of(segment)
-        answer = answer_in(self.events.note(name))
+        event = record["segments"][number]
+        name = name_of(event)
+        answer = self.store.answer(name)
         is_due = self.next_try.get(name, 0) <= time.monotonic()
-        if not answer and is_due and self.events.has_pictures(segment):
-            answer = self.send(line, number, name)
+        if not answer and is_due and self.store.has_pictures(event):
+            answer = self.send(record, number, name)
         if answer:
-            facts = {"answer": answer["predicted"], "probability": answer.get("probability")}
-            self.record(line, "pending", segment=number, event=name, **facts)
-            say(event_line(line["video"], segment | answer))
+            fields = {"answer": answer["predicted"], "probability": answer.get("probability")}
+            self.log_step(record, "pending", segment=number, event=name, **fields)
+            say(describe_event(record["video"], event | answer))
         return answer
 
-    def send(self, line: Line, number: int, name: str) -> Segment:
-        """An event's failure makes only that event wait."""
-        problem = self.link.call("Describe", pb.Empty()).vlm_problem
+    def send(self, record: Line, number: int, name: str) -> dict:
+        """Send one event. If the VLM fails on it, only this event has to wait."""
+        problem = self.connection.call("Describe", pb.Empty()).vlm_problem
         if problem:
             raise Refusal(problem)
-        self.link.said = ""
-        stills = self.events.stills(line["segments"][number])
-        sent = {"bytes_sent": line["bytes_sent"] + stills.size}
+        self.connection.last_problem = ""
+        stills = self.store.stills_to_send(record["segments"][number])
+        new_total = {"bytes_sent": record["bytes_sent"] + stills.size}
         hashes = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs]
-        write_slip(self.events.out, line | sent)
-        self.record(line, "pending", segment=number, event=name, sha256=hashes, **sent)
-        line |= sent
+        write_record(self.store.out, record | new_total)
+        self.log_step(record, "pending", segment=number, event=name, sha256=hashes, **new_total)
+        record |= new_total
         try:
-            reply = self.link.call(
-                "Classify", pb.Frames(jpegs=stills.jpegs, seconds=stills.seconds)
-            )
+            request = pb.Frames(jpegs=stills.jpegs, seconds=stills.seconds)
+            reply = self.connection.call("Classify", request)
         except grpc.RpcError as failure:
-            self.tries[name] += 1
-            is_hopeless = failure.code() == REFUSED and self.tries[name] >= MOST_REFUSALS
-            wait = math.inf if is_hopeless else min(5 * 2 ** (self.tries[name] - 1), 3600)
+            self.failures[name] += 1
+            gives_up = failure.code() == REFUSED and self.failures[name] >= MAX_REFUSALS
+            wait = math.inf if gives_up else min(5 * 2 ** (self.failures[name] - 1), 3600)
             self.next_try[name] = time.monotonic() + wait
             if failure.code() not in (REFUSED, FAILED):
                 raise
-            self.record(
-                line, "error" if failure.code() == REFUSED else "pending", error=failure.details()
-            )
+            status = "error" if failure.code() == REFUSED else "pending"
+            self.log_step(record, status, error=failure.details())
             return {}
         answer = {"predicted": reply.predicted, "probability": reply.probability}
-        self.events.update(name, answer)
+        self.store.save_answer(name, answer)
         return answer
-
-
-def answer_in(facts: Segment) -> Segment:
-    return {name: facts[name] for name in ("predicted", "probability") if name in facts}

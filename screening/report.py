@@ -6,51 +6,42 @@ from urllib.parse import quote
 
 from ..runtime import storage
 from ..runtime.tables import as_csv, markdown, table
-from .events import Segment, name_of
+from .events import LoggedEvent, name_of
 from .log import Line, read_lines
 
-COLUMNS = [
-    "time",
-    "video",
-    "start",
-    "end",
-    "score",
-    "class",
-    "frames_sent",
-    "bytes_sent",
-    "pictures",
-    "threshold",
-    "frames",
-]
-SHOWN = 200  # events and errors in report.md, which a person reads
+CSV_HEADER = "time,video,start,end,score,class,frames_sent,bytes_sent,pictures,threshold,frames"
+MAX_SHOWN = 200  # events and errors in report.md. events.csv has all events.
 
 
-def read_events(log: Path) -> tuple[list[Segment], dict[str, Line]]:
-    """Each event once, newest first, however often its video was screened; and each video's last line."""
-    events: dict[str, Segment] = {}
-    names: dict[str, str] = {}  # by video and number, for older steps that do not name their event
-    attempts = []  # to send an event
+def position(line: Line, number: int) -> str:
+    """Identifies an event in the lines of earlier releases, which do not always give its name."""
+    return f"{line['video']} {line['stamp']} {number}"
+
+
+def read_events(log: Path) -> tuple[list[LoggedEvent], dict[str, Line]]:
+    """Each event once, newest first, and the last line of each video."""
+    events: dict[str, LoggedEvent] = {}  # by name
+    name_at: dict[str, str] = {}  # by position
+    steps = []  # the lines about sending one event, each with the bytes that it sent
     bytes_so_far: Counter[tuple] = Counter()
-    last = {}
+    last_lines = {}
     for line in read_lines(log):
-        video = line["video"], line["stamp"]
-        for number, segment in enumerate(line.get("segments", [])):
-            nameless = str((video, number))  # before 0.3, events had no names
-            name = name_of(segment) or nameless
-            if line["status"] != "flagged":
-                names[nameless] = name
+        for number, entry in enumerate(line.get("segments", [])):
+            name = name_of(entry) or position(line, number)
+            if line["status"] != "flagged":  # those are never sent, so no step refers to them
+                name_at[position(line, number)] = name
             event = events.setdefault(name, {"time": line["time"]})
-            event |= segment | {"video": line["video"], "threshold": line.get("threshold")}
+            event |= entry | {"video": line["video"], "threshold": line.get("threshold")}
+        video = line["video"], line["stamp"]
         if "segment" in line:
-            size = max(line["bytes_sent"] - bytes_so_far[video], 0)
-            attempts.append((line, size))
+            steps.append((line, max(line["bytes_sent"] - bytes_so_far[video], 0)))
         bytes_so_far[video] = line.get("bytes_sent", 0)
-        last[line["video"]] = line
+        last_lines[line["video"]] = line
 
-    for line, size in attempts:
-        nameless = str(((line["video"], line["stamp"]), line["segment"]))
-        name = line.get("event") or names.get(nameless, nameless)
-        # If the log was rotated in between, only this step of the event may be known.
+    for line, size in steps:
+        place = position(line, line["segment"])
+        name = line.get("event") or name_at.get(place, place)
+        # If the log was rotated, this step may be all that it has of the event.
         event = events.setdefault(name, {"time": line["time"], "video": line["video"]})
         if "answer" in line:
             event["predicted"] = line["answer"]
@@ -58,19 +49,18 @@ def read_events(log: Path) -> tuple[list[Segment], dict[str, Line]]:
             event["frames_sent"] = event.get("frames_sent", 0) + len(line["sha256"])
             event["bytes_sent"] = event.get("bytes_sent", 0) + size
 
-    # An event from before 0.3 may stand in the log a second time, with its pictures.
-    with_pictures = {(one["video"], one["start"]) for one in events.values() if "pictures" in one}
-    listed = [
-        {"frames_sent": 0, "bytes_sent": 0, "class": one.get("predicted", "")} | one
-        for one in events.values()
-        if "pictures" in one
-        or "bytes_sent" in one
-        or (one["video"], one.get("start")) not in with_pictures
+    # An event that 0.1 or 0.2 flagged and did not send may be in the log again, with its pictures.
+    starts = {(event["video"], event["start"]) for event in events.values() if "pictures" in event}
+    distinct = [
+        {"frames_sent": 0, "bytes_sent": 0, "class": event.get("predicted", "")} | event
+        for event in events.values()
+        if event.keys() & {"pictures", "bytes_sent"}
+        or (event["video"], event.get("start")) not in starts
     ]
-    return sorted(listed, key=lambda event: event["time"])[::-1], last
+    return sorted(distinct, key=lambda event: event["time"])[::-1], last_lines
 
 
-def days_table(events: list[Segment]) -> str:
+def days_table(events: list[LoggedEvent]) -> str:
     days: dict[str, Counter] = defaultdict(Counter)
     for event in events:
         day = days[event["time"][:10]]
@@ -78,13 +68,13 @@ def days_table(events: list[Segment]) -> str:
             {"events": 1, "frames sent": event["frames_sent"], "bytes sent": event["bytes_sent"]}
         )
         day[f"most like {event['class']}" if event["class"] else "no class"] += 1
-    names = ["events", "frames sent", "bytes sent"]
-    names += sorted({name for counts in days.values() for name in counts} - set(names))
-    rows = [[day, *(f"{counts[name]:,}" for name in names)] for day, counts in days.items()]
-    return table("By day", ["day, UTC", *names], rows)
+    columns = ["events", "frames sent", "bytes sent"]
+    columns += sorted({name for counts in days.values() for name in counts} - set(columns))
+    rows = [[day, *(f"{counts[name]:,}" for name in columns)] for day, counts in days.items()]
+    return table("By day", ["day, UTC", *columns], rows)
 
 
-def section(event: Segment, out: Path) -> str:
+def event_section(event: LoggedEvent, out: Path) -> str:
     guess = f", most like {markdown(event['class'])}" if event["class"] else ", with no class"
     text = f"### {markdown(event['time'])}: possible incident{guess}\n\n{markdown(event['video'])}"
     if "start" in event:
@@ -93,44 +83,47 @@ def section(event: Segment, out: Path) -> str:
         text += f", where the threshold is {event['threshold']:.2f}"
     if event.get("frames"):
         text += f". The pictures show {event['frames'][0]:.1f} to {event['frames'][-1]:.1f} s"
-    text += f". Sent for it: {event['frames_sent']} frames, {event['bytes_sent']:,} bytes.\n\n"
-    there = [picture for picture in event.get("pictures", []) if (out / picture).exists()]
-    shown = " ".join(f"![{number}]({quote(picture)})" for number, picture in enumerate(there))
-    return text + (shown or "Its pictures are no longer kept.")
+    text += (
+        f". Sent to the server: {event['frames_sent']} frames, {event['bytes_sent']:,} bytes.\n\n"
+    )
+    pictures = [picture for picture in event.get("pictures", []) if (out / picture).exists()]
+    links = " ".join(f"![{number}]({quote(picture)})" for number, picture in enumerate(pictures))
+    return text + (links or "Its pictures have been deleted.")
 
 
-def csv_row(event: Segment) -> list:
-    cells = map(event.get, COLUMNS)
+def csv_row(event: LoggedEvent) -> list:
+    cells = map(event.get, CSV_HEADER.split(","))
     return [" ".join(map(str, cell)) if isinstance(cell, list) else cell for cell in cells]
 
 
 def build(out: Path) -> None:
-    events, last = read_events(out / "decisions.jsonl")
+    events, last_lines = read_events(out / "decisions.jsonl")
     frames, size = (sum(event[name] for event in events) for name in ("frames_sent", "bytes_sent"))
-    states = Counter(line["status"] for line in last.values())
+    statuses = Counter(line["status"] for line in last_lines.values())
     totals = f"{len(events):,} events. {frames:,} frames and {size:,} bytes left this site"
     problems = [
         [line["time"], markdown(video), markdown(line.get("error") or line["doubt"])]
-        for video, line in last.items()
+        for video, line in last_lines.items()
         if line.get("error") or line.get("doubt")
     ]
     sections = [
         "# Screening report",
-        f"**{totals}**, by the present log, which counts every attempt.",
-        "Videos: " + ", ".join(f"{count:,} {status}" for status, count in states.items()) + ".",
+        f"**{totals}.** That counts every attempt to send, but not what is in rotated logs.",
+        "Videos: " + ", ".join(f"{count:,} {status}" for status, count in statuses.items()) + ".",
         "An event is footage whose score reached the gate's threshold, and many are false alarms."
-        " Its class is the VLM's nearest guess, not a finding that anything happened."
+        " Its class is the VLM's best guess, not a finding that anything happened."
         " Dates are those of screening, in UTC, and seconds count from the start of the video.",
         days_table(events),
         table(
             "Not fully seen, or not classified",
             ["time", "video", "why"],
-            sorted(problems)[::-1][:SHOWN],
+            sorted(problems, reverse=True)[:MAX_SHOWN],
         ),
         "## Events",
-        f"The newest {min(SHOWN, len(events))}. [events.csv](events.csv) has all {len(events):,}.",
-        *(section(event, out) for event in events[:SHOWN]),
+        f"These are the newest {min(MAX_SHOWN, len(events))}."
+        f" [events.csv](events.csv) has all {len(events):,}.",
+        *(event_section(event, out) for event in events[:MAX_SHOWN]),
     ]
-    storage.write(out / "events.csv", as_csv([COLUMNS, *map(csv_row, events)]))
+    storage.write(out / "events.csv", as_csv([CSV_HEADER.split(","), *map(csv_row, events)]))
     storage.write(out / "report.md", "\n\n".join(filter(None, sections)) + "\n")
     print(f"{totals}: see {out / 'report.md'}")

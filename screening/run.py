@@ -1,4 +1,4 @@
-"""--role screen: gate new footage here, and put a few pictures of what is flagged in the outbox."""
+"""--role screen: apply the gate to new footage, and put a few pictures of each event in the outbox."""
 
 import tempfile
 import threading
@@ -11,215 +11,242 @@ from functools import partial
 from pathlib import Path
 
 from ..config import VERSION, Refusal
-from ..footage.account import total
-from ..footage.reader import Reading
+from ..footage.coverage import total_seconds
+from ..footage.reader import Reader
 from ..proto import fedgate_pb2 as pb
 from ..proto import wire
-from ..runtime import models, storage
+from ..runtime import storage, weights_file
 from ..runtime.settings import Options
 from ..runtime.terminal import say
-from .budget import Candidates
-from .events import Events, event_line
+from .budget import PictureBudget
+from .events import EventStore, describe_event, name_of
 from .judge import Gate, Verdict
 from .log import Line, Log
-from .outbox import Outbox, pending_events, slip_name
-from .upgrade import unpack_parcels
-from .watch import Arrival, Arrivals
+from .outbox import Outbox, read_records, record_name
+from .scanner import Recording, Scanner
+from .upgrade import migrate_outbox
 
-GATE_CHECK = 15  # seconds between a watcher's questions for a new gate
-RETRY = 10  # until it tries a file again, after a disk or a share has failed
+GATE_CHECK_SECONDS = 15  # between requests for a new gate
+RETRY_SECONDS = 10  # before a file is tried again, after a disk or a network share has failed
 
 
 class Screener:
-    def __init__(self, options: Options, link: wire.Link | None, own_fps: float | None) -> None:
-        self.options, self.own_fps = options, own_fps
-        self.log, self.events = Log(options.out / "decisions.jsonl"), Events(options.out)
+    def __init__(
+        self, options: Options, connection: wire.Connection | None, source_fps: float | None
+    ) -> None:
+        """Without a connection, events are stored, but not sent."""
+        self.options, self.source_fps = options, source_fps
+        self.log = Log(options.out / "decisions.jsonl")
+        self.store = EventStore(options.out)
         self.gate_file = options.model or options.out / "gate.safetensors"
         self.outbox = None
-        if link:
-            unpack_parcels(self.events)
-            self.outbox = Outbox(self.events, self.log, link)
-            # With no saved gate, there is nothing to do but wait for the server's.
-            (link.attempt if self.gate_file.exists() else link.retry)(lambda: self.fetch_gate(link))
-        self.open_gate()
+        if connection:
+            migrate_outbox(self.store)
+            self.outbox = Outbox(self.store, self.log, connection)
+            if self.gate_file.exists():
+                connection.try_once(self.fetch_gate, connection)
+            else:  # there is nothing to do but wait for the server
+                connection.retry(lambda: self.fetch_gate(connection))
+        self.load_gate()
 
-    def fetch_gate(self, link: wire.Link) -> None:
-        known = models.gate_id(self.gate_file.read_bytes()) if self.gate_file.exists() else ""
-        packed = link.call("GetGate", pb.GateRequest(known=known)).model
+    def fetch_gate(self, connection: wire.Connection) -> None:
+        known = weights_file.gate_id(self.gate_file.read_bytes()) if self.gate_file.exists() else ""
+        packed = connection.call("GetGate", pb.GateRequest(known=known)).model
         if packed:
             storage.write(self.gate_file, packed)
 
-    def open_gate(self) -> None:
-        """Raises a Refusal if the newest gate lacks the rule's threshold. No older one stands in."""
+    def load_gate(self) -> None:
+        """Raises a Refusal if the newest gate has no threshold for the rule. No older one is used."""
         modified = self.gate_file.stat().st_mtime_ns
         self.gate = Gate(self.gate_file, self.options)
-        self.modified = modified
-        self.normal = self.gate.recipe.classes.names[-1]
+        self.gate_modified = modified
+        self.normal_class = self.gate.recipe.classes.names[-1]
         say(f"gate {self.gate.id}, {self.options.rule} rule, on {self.gate.hardware}")
 
     # One recording.
 
-    def heading(self, arrival: Arrival) -> Line:
-        """A verdict holds while these stay the same."""
-        video = {"video": str(arrival.source.path), "stamp": storage.fingerprint(arrival.stats)}
-        gate = {"rule": self.gate.rule, "gate": self.gate.id, "threshold": self.gate.threshold}
-        return video | gate | {"fps": self.own_fps, "release": VERSION}
+    def log_key(self, recording: Recording) -> Line:
+        """The fields that a verdict depends on. It is reused while they stay the same."""
+        return {
+            "video": str(recording.source.path),
+            "stamp": storage.fingerprint(recording.stats),
+            "rule": self.gate.rule,
+            "gate": self.gate.id,
+            "threshold": self.gate.threshold,
+            "fps": self.source_fps,
+            "release": VERSION,
+        }
 
-    def standing(self, arrival: Arrival) -> str:
-        """The status of an earlier verdict that still holds."""
-        line = self.heading(arrival)
-        before_0_3 = {"stamp": storage.fingerprint([stat[:3] for stat in arrival.stats])}
-        for one in (line, line | before_0_3):
-            pending = self.outbox and self.outbox.pending.get(slip_name(one))
-            if pending or self.log.has(one | {"status": "classified"}):
-                return pending["status"] if pending else "classified" if self.outbox else "flagged"
+    def cached_status(self, recording: Recording) -> str:
+        """The status of an earlier verdict that can be reused, or "" if there is none."""
+        key = self.log_key(recording)
+        stamp_before_0_3 = storage.fingerprint([stat[:3] for stat in recording.stats])  # no ctime
+        for line in (key, key | {"stamp": stamp_before_0_3}):
+            record = self.outbox and self.outbox.pending.get(record_name(line))
+            if record:
+                return record["status"]
+            if self.log.has(line | {"status": "classified"}):
+                return "classified" if self.outbox else "flagged"
+        # What was only flagged, under --model, must still be sent once there is a server.
         statuses = ["kept"] if self.outbox else ["kept", "flagged"]
-        return next((status for status in statuses if self.log.has(line | {"status": status})), "")
+        return next((status for status in statuses if self.log.has(key | {"status": status})), "")
 
-    def consider(self, arrival: Arrival) -> None:
-        arrival.due = time.monotonic() + RETRY  # if a disk fails, others get their turn first
-        reading = self.gate.reading(arrival.source, self.own_fps, arrival.stats)
-        if not self.standing(arrival):
-            self.judge(arrival, reading)
-        if not reading.account.may_pass:
-            arrival.gate, arrival.due = self.gate.id, 0.0
+    def screen_if_needed(self, recording: Recording) -> None:
+        recording.due_at = time.monotonic() + RETRY_SECONDS  # if this fails, others go first
+        reader = self.gate.reader(recording.source, self.source_fps, recording.stats)
+        if not self.cached_status(recording):
+            self.log_verdict(recording, self.screen(reader, recording.size), reader)
+        if not reader.coverage.is_transient:
+            recording.screened_by, recording.due_at = self.gate.id, 0.0
 
-    def screen(self, reading: Reading, budget: int) -> Verdict:
+    def screen(self, reader: Reader, max_bytes: int) -> Verdict:
         """Run the gate, and store the pictures of the events that it finds."""
         # This file has no name, so not even a kill leaves its pictures behind.
         with tempfile.TemporaryFile(dir=self.options.out) as scratch:
-            candidates = Candidates(scratch, self.gate.policy)
-            verdict = self.gate.screen(reading, candidates.add)
-            for event, pictures in zip(verdict.events, candidates.within(budget), strict=True):
+            budget = PictureBudget(scratch, self.gate.policy)
+            verdict = self.gate.screen(reader, save_frames=budget.add_event)
+            for event, pictures in zip(verdict.events, budget.within(max_bytes), strict=True):
                 event.frames = [picture.time for picture in pictures]
-                event.pictures = self.events.write(list(map(candidates.jpeg, pictures)))
+                event.pictures = self.store.save_pictures(list(map(budget.jpeg, pictures)))
         return verdict
 
-    def judge(self, arrival: Arrival, reading: Reading) -> None:
-        verdict = self.screen(reading, arrival.size)
-        segments = [asdict(event) for event in verdict.events]
+    def log_verdict(self, recording: Recording, verdict: Verdict, reader: Reader) -> None:
         if verdict.doubt and not verdict.send:
-            return self.fail(arrival, verdict.doubt)
-        status = "kept" if not segments else "pending" if self.outbox else "flagged"
-        line = self.heading(arrival) | {"status": status, "score": verdict.highest, "bytes_sent": 0}
-        line |= {"segments": segments} if segments else {"predicted": self.normal}
-        line |= {"unseen": verdict.unseen, "doubt": verdict.doubt}
-        if reading.account.may_pass:  # this verdict must not stand for the whole file
-            line["stamp"] = storage.fingerprint(arrival.stats, len(verdict.windows))
-        (self.outbox.post if self.outbox and segments else self.log.add)(line)
-        unseen = f"{total(verdict.unseen):.1f} s unseen" if verdict.unseen else ""
+            return self.log_error(recording, verdict.doubt)
+        events = [asdict(event) for event in verdict.events]
+        line = self.log_key(recording) | {"score": verdict.highest, "bytes_sent": 0}
+        line |= {"segments": events, "unseen": verdict.unseen, "doubt": verdict.doubt}
+        if reader.coverage.is_transient:
+            # Only a part was read. Under another stamp, this verdict is not reused for the whole.
+            line["stamp"] = storage.fingerprint(recording.stats, len(verdict.windows))
+        if not events:
+            line |= {"status": "kept", "predicted": self.normal_class}
+            self.log.add(line)
+        elif self.outbox:
+            line["status"] = "pending"
+            self.outbox.add(dict(line))  # a copy, since the outbox's thread changes it
+        else:
+            line["status"] = "flagged"
+            self.log.add(line)
+        unseen = f"{total_seconds(verdict.unseen):.1f} s unseen" if verdict.unseen else ""
         remarks = filter(None, [f"score {verdict.highest:.3f}", unseen, verdict.doubt])
-        say(f"{line['video']}: {status} ({'; '.join(remarks)})")
-        for segment in [] if self.outbox else segments:
-            say(event_line(str(arrival.source.path), segment))
+        say(f"{line['video']}: {line['status']} ({'; '.join(remarks)})")
+        if not self.outbox:  # the outbox prints each event when it has the answer
+            for event in events:
+                say(describe_event(str(recording.source.path), event))
 
-    def fail(self, arrival: Arrival, error: str) -> None:
-        line = self.heading(arrival) | {"status": "error", "error": error, "bytes_sent": 0}
-        if not self.log.has(line) or not self.options.watch:  # a watcher may try again and again
+    def log_error(self, recording: Recording, error: str) -> None:
+        line = self.log_key(recording) | {"status": "error", "error": error, "bytes_sent": 0}
+        if not self.log.has(line) or not self.options.watch:  # --watch may retry again and again
             self.log.add(line)
             say(f"{line['video']}: error ({error})")
 
     # Many recordings.
 
-    def once(self, arrivals: Arrivals) -> Counter[str]:
-        """How many videos end in each state, those that were pending from before included."""
+    def screen_once(self, scanner: Scanner) -> Counter[str]:
+        """Returns how many videos end with each status. Those pending from earlier runs count too."""
         earlier = dict(self.outbox.pending) if self.outbox else {}
-        arrivals.scan()
-        for arrival in arrivals.present.values():
-            arrival.stats = arrival.source.stats()  # its turn may come hours after the scan
-            self.consider(arrival)
+        scanner.scan()
+        for recording in scanner.recordings.values():
+            recording.stats = recording.source.stats()  # its turn may come hours after the scan
+            self.screen_if_needed(recording)
         if self.outbox:
-            self.outbox.link.attempt(self.outbox.deliver, self.normal)
-        states = {line["video"]: line["status"] for line in earlier.values()}
-        for path, arrival in arrivals.present.items():
-            states[str(path)] = self.standing(arrival) or "error"
-        return Counter(states.values())
+            self.outbox.connection.try_once(self.outbox.deliver, self.normal_class)
+        statuses = {record["video"]: record["status"] for record in earlier.values()}
+        for path, recording in scanner.recordings.items():
+            statuses[str(path)] = self.cached_status(recording) or "error"
+        return Counter(statuses.values())
 
-    def watch(self, arrivals: Arrivals) -> None:
-        next_sweep, trouble = 0.0, ""
+    def watch(self, scanner: Scanner) -> None:
+        next_cleanup, last_problem = 0.0, ""
         while True:
             started = time.thread_time()
-            arrivals.scan()
+            scanner.scan()
             pause = max(1.0, 30 * (time.thread_time() - started))  # scans take 3% of a core at most
             next_scan = time.monotonic() + pause
             try:
-                if time.monotonic() > next_sweep:
-                    # Pictures outlive --keep-days by a hundredth of it at most, and by an hour.
-                    next_sweep = time.monotonic() + min(self.options.keep_days * 864, 3600)
-                    sweep(self.options)
-                self.catch_up(arrivals, next_scan)
+                if time.monotonic() > next_cleanup:
+                    # Every hundredth of --keep-days, and at least once an hour.
+                    interval = min(self.options.keep_days * 24 * 3600 / 100, 3600)
+                    next_cleanup = time.monotonic() + interval
+                    delete_old_pictures(self.options)
+                self.catch_up(scanner, until=next_scan)
             except (OSError, Refusal) as error:
-                if str(error) != trouble:
-                    say(f"screening waits, and calls nothing normal: {error}")
-                trouble = str(error)
+                if str(error) != last_problem:
+                    say(f"screening is paused, and calls nothing normal: {error}")
+                last_problem = str(error)
             time.sleep(max(0.0, next_scan - time.monotonic()))
 
-    def catch_up(self, arrivals: Arrivals, until: float) -> None:
-        while arrivals.lost:
-            if not self.standing(arrivals.lost[0]):
-                self.fail(
-                    arrivals.lost[0], "it was deleted or written over before it could be read"
-                )
-            arrivals.lost.pop(0)
-        if self.gate_file.stat().st_mtime_ns != self.modified:
-            self.open_gate()
-        for arrival in arrivals.due(self.gate.id):
-            if arrival.source.stats() == arrival.stats:  # else the next scan takes it up
-                self.consider(arrival)
+    def catch_up(self, scanner: Scanner, until: float) -> None:
+        while scanner.lost:
+            if not self.cached_status(scanner.lost[0]):
+                self.log_error(scanner.lost[0], "it was deleted or overwritten before it was read")
+            scanner.lost.pop(0)  # only now, since a full disk may keep the line from the log
+        if self.gate_file.stat().st_mtime_ns != self.gate_modified:
+            self.load_gate()
+        for recording in scanner.due(self.gate.id):
+            if recording.source.stats() == recording.stats:  # if not, the next scan sees the change
+                self.screen_if_needed(recording)
             if time.monotonic() > until:
                 break
 
 
-def sweep(options: Options) -> None:
-    Events(options.out).sweep(options.keep_days, pending_events(options.out))
+def delete_old_pictures(options: Options) -> None:
+    records = read_records(options.out).values()
+    pending = {name_of(event) for record in records for event in record["segments"]}
+    EventStore(options.out).delete_old_pictures(options.keep_days, pending)
 
 
-def in_background(errand: Callable[[], None], seconds: float, stop: threading.Event) -> None:
+def repeat_in_background(task: Callable[[], None], seconds: float, stop: threading.Event) -> None:
     def repeat() -> None:
         while not stop.wait(seconds):
-            with suppress(ValueError):  # the channel was closed under it
-                errand()
+            with suppress(ValueError):  # the connection was closed in mid-call
+                task()
 
-    # No daemon: one that frees the gate's tensors while Python ends would abort the process.
+    # Not a daemon thread: if that freed the gate's tensors while Python exits, the process would abort.
     threading.Thread(target=repeat).start()
 
 
-def run(names: list[str], options: Options, own_fps: float | None = None) -> None:
-    if not names:
+def run(paths: list[str], options: Options, source_fps: float | None = None) -> None:
+    if not paths:
         raise Refusal("nothing to screen: name files or folders after the options")
-    for name in names:
-        if "://" in str(name):  # never shown, since it may hold a password
+    for path in paths:
+        if "://" in str(path):  # it is not printed, since it may hold a password
             raise Refusal(
                 "a URL cannot be screened: record the stream into a folder, and --watch that"
             )
-        if options.watch and not Path(name).exists():
-            raise Refusal(f"there is no {name} to watch: mend the path, or make the folder first")
-    arrivals = Arrivals([Path(name) for name in names], options.settle)
-    link = None if options.model else wire.Link(options)
+        if options.watch and not Path(path).exists():
+            raise Refusal(f"there is no {path} to watch: fix the path, or make the folder first")
+    scanner = Scanner([Path(path) for path in paths], options.settle)
+    connection = None if options.model else wire.Connection(options)
     stop = threading.Event()
     with storage.exclusive(options.out):
-        sweep(options)  # first of all, since anything after it may fail on a full disk
+        delete_old_pictures(options)  # first of all, since anything else may fail on a full disk
         try:
-            screener = Screener(options, link, own_fps)
-            if link and screener.outbox:
-                in_background(
-                    partial(link.attempt, screener.outbox.deliver, screener.normal), 2, stop
+            screener = Screener(options, connection, source_fps)
+            if connection and screener.outbox:
+                deliver = partial(
+                    connection.try_once, screener.outbox.deliver, screener.normal_class
                 )
-                in_background(partial(link.attempt, screener.fetch_gate, link), GATE_CHECK, stop)
+                repeat_in_background(deliver, 2, stop)
+                fetch_gate = partial(connection.try_once, screener.fetch_gate, connection)
+                repeat_in_background(fetch_gate, GATE_CHECK_SECONDS, stop)
             if options.watch:
                 with suppress(KeyboardInterrupt):
-                    screener.watch(arrivals)
+                    screener.watch(scanner)
                 return
-            states = screener.once(arrivals)
+            counts = screener.screen_once(scanner)
         finally:
             stop.set()
-            if link:
-                link.close()  # ends a call in flight
-            sweep(options)
-    if not states:
-        raise Refusal(f"there is no footage in {names[0]}: name video files, or folders of them")
-    flagged = "{classified} classified, {pending} pending" if link else "{flagged} flagged"
-    summary = f"{{kept}} kept, {flagged}, {{error}} errors".format_map(states)
-    if states["error"] or states["pending"]:
+            if connection:
+                connection.close()  # ends any call that is under way
+            delete_old_pictures(options)
+    if not counts:
+        raise Refusal(f"there is no footage in {paths[0]}: name video files, or folders of them")
+    statuses = ["kept", "classified", "pending"] if connection else ["kept", "flagged"]
+    summary = (
+        "".join(f"{counts[status]} {status}, " for status in statuses) + f"{counts['error']} errors"
+    )
+    if counts["error"] or counts["pending"]:
         raise Refusal(f"{summary}: see {screener.log.path}, and run this again to retry")
     print(summary)

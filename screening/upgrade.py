@@ -1,39 +1,39 @@
-"""Releases before 0.3 kept an event's pictures in a parcel, outbox/<slip>-<n>.frames."""
+"""Migrates the outbox of 0.1 and 0.2, which held an event's pictures in outbox/<record>-<n>.frames."""
 
 from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
 from ..proto import fedgate_pb2 as pb
-from .events import Events
+from .events import HASH, EventStore, answer_in
 from .log import read_lines
-from .outbox import answer_in, read_slips, slip_name, write_slip
+from .outbox import read_records, record_name, write_record
 
 
-def unpack_parcels(events: Events) -> None:
-    """Into events and slips. Until the last step, nothing is lost by a crash."""
-    outbox = events.out / "outbox"
-    parcels = list(outbox.glob("[0-9a-f]" * 32 + "-[0-9]*.frames"))
-    if not parcels:
+def migrate_outbox(store: EventStore) -> None:
+    """The old files are deleted last, so a crash loses nothing."""
+    outbox = store.out / "outbox"
+    legacy_files = list(outbox.glob(f"{HASH}-[0-9]*.frames"))
+    if not legacy_files:
         return
-    pending = read_slips(events.out)  # 0.1 wrote none, and 0.2 noted the answers in the log alone
-    for line in read_lines(events.out / "decisions.jsonl"):
-        slip = slip_name(line)
+    # 0.1 wrote no records, and 0.2 wrote answers only to the log. So the log must be replayed.
+    pending = read_records(store.out)
+    for line in read_lines(store.out / "decisions.jsonl"):
+        name = record_name(line)
         if line.get("segments") and line["status"] == "pending":
-            pending[slip] = line
+            pending[name] = line
         elif line["status"] == "classified":
-            pending.pop(slip, None)
-        elif slip in pending and "segment" in line:
-            pending[slip]["bytes_sent"] = line["bytes_sent"]
+            pending.pop(name, None)
+        elif name in pending and "segment" in line:
+            pending[name]["bytes_sent"] = line["bytes_sent"]
             if "answer" in line:
                 answer = answer_in(line | {"predicted": line["answer"]})
-                pending[slip]["segments"][line["segment"]].update(answer)
-    for slip in pending.keys() & {parcel.name[:32] for parcel in parcels}:
-        for number, segment in enumerate(pending[slip]["segments"]):
-            segment["pictures"] = []
+                pending[name]["segments"][line["segment"]].update(answer)
+    for name in pending.keys() & {file.name.partition("-")[0] for file in legacy_files}:
+        for number, event in enumerate(pending[name]["segments"]):
             with suppress(FileNotFoundError, DecodeError):
-                frames = pb.Frames.FromString((outbox / f"{slip}-{number}.frames").read_bytes())
-                segment["pictures"] = events.write(list(frames.jpegs))
-        write_slip(events.out, pending[slip])
-    for parcel in parcels:
-        parcel.unlink()
+                frames = pb.Frames.FromString((outbox / f"{name}-{number}.frames").read_bytes())
+                event["pictures"] = store.save_pictures(list(frames.jpegs))
+        write_record(store.out, pending[name])
+    for file in legacy_files:
+        file.unlink()

@@ -1,4 +1,4 @@
-"""A run folder: run.json, and the tables of each system in each draw."""
+"""A run folder: run.json, and the CSV files of each system in each draw."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ from ..config import ADDED_SYSTEMS, SYSTEMS, Refusal
 from ..runtime import storage
 from ..runtime.terminal import say
 
-RESULTS = [
+RESULT_FILES = [
     "predictions",
     "windows",
     "figures",
@@ -21,29 +21,29 @@ RESULTS = [
     "results.csv",
     "trade-off.csv",
 ]
-COMMIT = re.compile(rb'"commit": .*')
+COMMIT_LINE = re.compile(rb'"commit": .*')
 
 
-class Job(NamedTuple):
+class SystemDraw(NamedTuple):
     draw: int
     system: str
 
     def file(self, kind: str) -> Path:
-        """Its table of predictions or of windows, within the run folder."""
+        """Its CSV file of "predictions" or of "windows", within the run folder."""
         return Path(kind, f"draw-{self.draw}" if self.draw else "", f"{self.system}.csv")
 
 
 @dataclass(frozen=True)
-class Run:
+class RunInfo:
     """run.json: where a run's results came from."""
 
-    data: str | None  # None: the demo's scenes
+    data: str | None  # None for the demo's scenes
     vlm: str
     commit: str
     settings: dict[str, Any]  # by flag
     sites: list[list[int]]  # training videos of each class, at each site of the first draw
     test: list[int]  # test videos of each class
-    losses: dict[str, list[float]] = field(default_factory=dict)  # training -> each round's
+    losses: dict[str, list[float]] = field(default_factory=dict)  # of each training, by round
     validation_losses: dict[str, list[float]] = field(default_factory=dict)  # after each round
     rules: dict[str, Any] = field(default_factory=dict)  # of the federated gate
     cnn: str = "LiteCNN3D"
@@ -58,48 +58,43 @@ def public_name(vlm: str) -> str:
     return "a model server" if "://" in vlm else vlm
 
 
-def read_run(out: Path) -> Run | None:
+def read_info(out: Path) -> RunInfo | None:
     file = out / "run.json"
     if not file.exists():
         return None
     try:
         stored = json.loads(file.read_bytes())
-        return Run(**{f.name: stored[f.name] for f in fields(Run) if f.name in stored})
+        return RunInfo(**{f.name: stored[f.name] for f in fields(RunInfo) if f.name in stored})
     except (ValueError, TypeError):
         raise Refusal(f"{file} is damaged: restore it, or delete it to report without it") from None
 
 
-def find_predictions(out: Path) -> dict[Job, Path]:
-    """Ours in the paper's order, and then any of the user's own."""
-    found = {}
+def find_predictions(out: Path) -> dict[SystemDraw, Path]:
+    """By draw. Within a draw, the built-in systems come first, in the paper's order."""
+    files = {}
     for file in (out / "predictions").rglob("[!.]*"):
-        number = file.parent.name.removeprefix("draw-")
-        if file.suffix.lower() == ".csv" and (
-            number.isdecimal() or file.parent == out / "predictions"
-        ):
-            found[Job(int(number) if number.isdecimal() else 0, file.stem)] = file
+        draw = "0" if file.parent == out / "predictions" else file.parent.name.removeprefix("draw-")
+        if file.suffix.lower() == ".csv" and draw.isdecimal():
+            files[SystemDraw(int(draw), file.stem)] = file
         elif file.is_file():
             say(f"left out {file}: predictions are <system>.csv, or draw-<n>/<system>.csv")
-    ours = list(SYSTEMS | ADDED_SYSTEMS)
-
-    def place(job: Job) -> tuple:
-        return job.draw, ours.index(job.system) if job.system in ours else len(ours), job.system
-
-    return {job: found[job] for job in sorted(found, key=place)}
+    rank = {name: number for number, name in enumerate(SYSTEMS | ADDED_SYSTEMS)}
+    keys = sorted(files, key=lambda key: (key.draw, rank.get(key.system, len(rank)), key.system))
+    return {key: files[key] for key in keys}
 
 
-def save(out: Path, run: Run, tables: dict[Path, str]) -> None:
-    """Write a run's results. Any others that are there move to earlier/<n>, a run folder too."""
-    files = tables | {Path("run.json"): storage.as_json(asdict(run))}
+def save(out: Path, info: RunInfo, csv_files: dict[Path, str]) -> None:
+    """Write a run's results. Those of a different run are first moved to earlier/<n>."""
+    files = csv_files | {Path("run.json"): storage.as_json(asdict(info))}
 
-    def is_there(name: Path) -> bool:  # as after the same command, whatever the commit
-        there = (out / name).read_bytes() if (out / name).exists() else b""
-        return COMMIT.sub(b"", there) == COMMIT.sub(b"", files[name].encode())
+    def is_unchanged(name: Path) -> bool:  # a new commit alone does not make another run
+        stored = (out / name).read_bytes() if (out / name).exists() else b""
+        return COMMIT_LINE.sub(b"", stored) == COMMIT_LINE.sub(b"", files[name].encode())
 
-    present = [out / name for name in RESULTS if (out / name).exists()]
-    if present and not all(map(is_there, files)):
-        places = (out / "earlier" / str(n) for n in itertools.count(1))
-        earlier = next(place for place in places if not place.exists())
+    present = [out / name for name in RESULT_FILES if (out / name).exists()]
+    if present and not all(map(is_unchanged, files)):
+        folders = (out / "earlier" / str(n) for n in itertools.count(1))
+        earlier = next(folder for folder in folders if not folder.exists())
         earlier.mkdir(parents=True)
         for path in present:
             path.rename(earlier / path.name)

@@ -12,14 +12,14 @@ from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 
 from ..config import Refusal
+from ..runtime.terminal import say
 from ..vlm import Question, Stills
-from . import vlm_reply
-from .terminal import say
-from .vlm_failure import Failure, Kind, kind_and_cause, retry_after
+from .failure import Failure, Kind, kind_and_cause, retry_after
+from .reply import probabilities
 
 DEADLINE = 600  # seconds for one answer
-# Servers refuse different settings, and a model that thinks first needs more tokens.
-# The first question tries these in turn, and the first that works is kept.
+# A dialect is a set of request parameters. Servers refuse different ones, and a model that thinks
+# first needs more tokens. The first question tries these in turn, and the first that works is used.
 DIALECTS: list[dict] = [
     {"temperature": 0, "max_tokens": 64, "logprobs": True, "top_logprobs": 20},
     {"temperature": 0, "logprobs": True, "top_logprobs": 5},
@@ -41,11 +41,11 @@ class RemoteVLM:
             valid = False
         if not valid:
             raise Refusal(
-                "--vlm is no valid http or https URL: write any / ? # in a password as %2F %3F %23"
+                "--vlm is not a valid http or https URL: write any / ? # in a password as %2F %3F %23"
             )
         path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self.host, self.path = parts.netloc.rpartition("@")[2], path
-        self.connection = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        self.connection_type = HTTPSConnection if parts.scheme == "https" else HTTPConnection
         self.query = f"?{parts.query}" if parts.query else ""
         key = os.environ.get("FEDGATE_VLM_KEY", "").strip()
         if not (key.isascii() and key.isprintable()):
@@ -60,11 +60,11 @@ class RemoteVLM:
     def __str__(self) -> str:
         return "a model server"
 
-    def without_secrets(self, said: str) -> str:
-        """A server may echo them, and a terminal may be logged."""
+    def without_secrets(self, text: str) -> str:
+        """A server may echo a key or a password, and a terminal may be logged."""
         for secret in filter(None, self.secrets):
-            said = said.replace(secret, "***")
-        return said
+            text = text.replace(secret, "***")
+        return text
 
     def request(self, path: str, body: dict | None = None) -> Any:
         for wait in self.waits:
@@ -72,38 +72,38 @@ class RemoteVLM:
                 return self.request_once(path, body)
             except Failure as failure:
                 seconds = failure.retry_after or wait
-                if failure.kind is not Kind.TRY_AGAIN or seconds > LONGEST_WAIT:
+                if failure.kind is not Kind.TRANSIENT or seconds > LONGEST_WAIT:
                     raise
                 say(f"waiting {seconds:.0f} s: {failure.cause}")
                 time.sleep(seconds)
         return self.request_once(path, body)
 
     def request_once(self, path: str, body: dict | None) -> Any:
-        """With no proxy and no redirection, so frames go to --vlm only."""
+        """It uses no proxy and follows no redirect, so frames go only to the address in --vlm."""
         seconds = DEADLINE if body else 10
         headers = {"Content-Type": "application/json", "User-Agent": "FedGate"}
         headers |= {"Authorization": self.authorization} if self.authorization else {}
-        connection = self.connection(self.host, timeout=seconds)
-        said = ""
+        connection = self.connection_type(self.host, timeout=seconds)
+        text = ""
         # The socket's own timeout starts anew with each byte, so a reply could trickle for ever.
-        deadline = threading.Timer(seconds, lambda: line.shutdown(socket.SHUT_RDWR))
+        deadline = threading.Timer(seconds, lambda: sock.shutdown(socket.SHUT_RDWR))
         deadline.daemon = True
         try:
             connection.connect()
-            line = connection.sock
-            late = time.monotonic() + seconds
+            sock = connection.sock
+            end_time = time.monotonic() + seconds
             deadline.start()
             method, data = ("POST", json.dumps(body)) if body else ("GET", None)
             connection.request(method, self.path + path + self.query, data, headers)
             response = connection.getresponse()
-            said = response.read().decode(errors="replace")
-            if time.monotonic() >= late:
+            text = response.read().decode(errors="replace")
+            if time.monotonic() >= end_time:
                 raise TimeoutError
             if response.status != 200:
                 raise HTTPError(path, response.status, "", response.headers, None)
-            return json.loads(said)
+            return json.loads(text)
         except Exception as error:
-            failure = Failure(*kind_and_cause(error), self.without_secrets(said or str(error)))
+            failure = Failure(*kind_and_cause(error), self.without_secrets(text or str(error)))
             if isinstance(error, HTTPError):
                 failure.status, failure.retry_after = error.code, retry_after(error)
             raise failure from None
@@ -111,26 +111,26 @@ class RemoteVLM:
             deadline.cancel()
             connection.close()
 
-    def served(self) -> dict:
-        """The model's entry. Asked each time, since the server may start late or change its model."""
+    def served_model(self) -> dict:
+        """The model's entry in /models. The server may start late or change it, so it is not cached."""
         listing = self.request("/models")
         models = (listing.get("data") if isinstance(listing, dict) else listing) or []
         if not models:
-            raise Failure(Kind.TRY_AGAIN, "the VLM's server has no model yet: load or pull one")
+            raise Failure(Kind.TRANSIENT, "the VLM's server has no model yet: load or pull one")
         named = [
-            one
-            for one in models
-            if not self.name or one["id"] in (self.name, f"{self.name}:latest")
+            entry
+            for entry in models
+            if not self.name or entry["id"] in (self.name, f"{self.name}:latest")
         ]
         if len(named) != 1:
             cause = "choose one of the models of the VLM's server with --vlm-model"
-            served = ", ".join(one["id"] for one in models)
-            raise Failure(Kind.THIS_SETUP, cause, self.without_secrets(served))
+            served = ", ".join(entry["id"] for entry in models)
+            raise Failure(Kind.SETUP, cause, self.without_secrets(served))
         return named[0]
 
     def identity(self) -> str:
-        """All that the server tells of its model, but for what some servers make anew each time."""
-        entry = self.served() | {"permission": None}
+        """All that the server tells of its model, except fields that change with every request."""
+        entry = self.served_model() | {"permission": None}
         is_now = abs((entry.get("created") or 0) - time.time()) < 10
         return f"{self.host}{self.path} {entry | {'created': None} if is_now else entry}"
 
@@ -144,35 +144,35 @@ class RemoteVLM:
             # The text between the images also keeps a server from merging them.
             frames.append({"type": "text", "text": f"Frame at {seconds:.1f} seconds:"})
             frames.append({"type": "image_url", "image_url": {"url": uri}})
-        model = self.served()["id"]
+        model = self.served_model()["id"]
         if self.dialect is None:
             self.dialect = self.choose_dialect(model, frames, questions[0])
         answers = []
         for question in questions:
             choice = self.chat(self.dialect, model, frames, question)["choices"][0]
-            answers.append(vlm_reply.probabilities(choice, question.options))
+            answers.append(probabilities(choice, question.options))
             if not any(answers[-1]):
-                said = self.without_secrets(choice["message"]["content"] or "")
-                say(f"the VLM's answer names no class: {said[:400]!r}")
+                text = self.without_secrets(choice["message"]["content"] or "")
+                say(f"the VLM's answer names no class: {text[:400]!r}")
         return answers
 
     def choose_dialect(self, model: str, frames: list[dict], question: Question) -> dict:
-        """The first that gets an answer. The server must also prove that it reads every frame."""
+        """The first dialect that gets an answer. This also checks that the server reads every frame."""
         for dialect in DIALECTS:
             try:
                 reply = self.chat(dialect, model, frames, question)
             except Failure as failure:
                 if failure.status == 500:
                     self.require_images(dialect, model, frames, question)
-                is_refused = failure.kind is Kind.THIS_VIDEO or failure.status == 403
+                is_refused = failure.kind is Kind.REQUEST or failure.status == 403
                 if not is_refused or dialect is DIALECTS[-1]:
                     raise
                 continue
-            if any(vlm_reply.probabilities(reply["choices"][0], question.options)):
+            if any(probabilities(reply["choices"][0], question.options)):
                 break
         else:
-            said = self.without_secrets(reply["choices"][0]["message"]["content"] or "")
-            raise Failure(Kind.THIS_VIDEO, "the VLM's answer names no class", said)
+            text = self.without_secrets(reply["choices"][0]["message"]["content"] or "")
+            raise Failure(Kind.REQUEST, "the VLM's answer names no class", text)
 
         def tokens(parts: list[dict]) -> int:
             return prompt_tokens(self.chat(dialect, model, parts, question))
@@ -184,7 +184,7 @@ class RemoteVLM:
                 cause = (
                     "the VLM's server drops frames: raise its context length, or lower --vlm-frames"
                 )
-                raise Failure(Kind.THIS_SETUP, cause)
+                raise Failure(Kind.SETUP, cause)
         return dialect
 
     def require_images(
@@ -197,7 +197,7 @@ class RemoteVLM:
         except Failure as failure:
             if failure.status == 500:
                 cause = "the VLM's server takes no images: serve a vision model (llama-server needs --mmproj)"
-                raise Failure(Kind.THIS_SETUP, cause) from None
+                raise Failure(Kind.SETUP, cause) from None
 
     def chat(self, dialect: dict, model: str, frames: list[dict], question: Question) -> dict:
         message = {"role": "user", "content": [*frames, {"type": "text", "text": question.text}]}

@@ -7,7 +7,7 @@ from numpy import ndarray
 
 
 def focus(windows: list[range], scores: ndarray, count: int) -> list[int]:
-    """This many frames, with more of them where the windows' scores are high."""
+    """Choose this many frames, with more of them where the windows' scores are high."""
     by_frame = np.zeros(windows[-1].stop)
     for window, score in zip(windows, scores, strict=True):
         by_frame[window] += score
@@ -18,7 +18,11 @@ def focus(windows: list[range], scores: ndarray, count: int) -> list[int]:
 
 def in_orders(ask: Callable, offers: list[list[str]], orders: int) -> ndarray:  # (offers, C)
     """Small models favour one letter, so each offer's answers are summed over rotations of its options."""
-    turns = [range(min(orders, len(offer))) for offer in offers]
-    rotated = [one[n:] + one[:n] for one, own in zip(offers, turns, strict=True) for n in own]
-    answers = iter(ask(rotated))
-    return np.array([sum(next(answers) for _ in own) for own in turns])
+    counts = [min(orders, len(offer)) for offer in offers]
+    rotations = [
+        offer[n:] + offer[:n]
+        for offer, count in zip(offers, counts, strict=True)
+        for n in range(count)
+    ]
+    answers = iter(ask(rotations))
+    return np.array([sum(next(answers) for _ in range(count)) for count in counts])

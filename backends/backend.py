@@ -1,4 +1,4 @@
-"""--vlm to something that answers questions about stills, and that raises nothing but a `Failure`."""
+"""The VLM that --vlm names, behind one interface. Every error that it raises is a `Failure`."""
 
 import io
 import math
@@ -13,13 +13,13 @@ from PIL import Image, ImageDraw
 from .. import vlm
 from ..beyond.precision import Hardware
 from ..config import MAX_VLM_FRAMES, MAX_VLM_SIZE, Policy, Refusal
+from ..runtime.settings import Options
 from ..vlm import Question, Stills
-from .settings import Options
-from .vlm_failure import Failure, Kind, kind_and_cause
-from .vlm_remote import RemoteVLM
+from .failure import Failure, Kind, kind_and_cause
+from .remote import RemoteVLM
 
 if TYPE_CHECKING:
-    from .vlm_local import LocalVLM
+    from .local import LocalVLM
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def as_failure() -> Iterator[None]:
     except Failure:
         raise
     except Refusal as refusal:  # a local model could not be loaded
-        raise Failure(Kind.THIS_SETUP, "the VLM cannot be loaded", str(refusal)) from None
+        raise Failure(Kind.SETUP, "the VLM cannot be loaded", str(refusal)) from None
     except Exception as error:
         raise Failure(*kind_and_cause(error), str(error)) from None
 
@@ -43,38 +43,38 @@ class Backend:
         if "://" in options.vlm:
             self.model = RemoteVLM(options.vlm, options.vlm_model)
         else:
-            from . import vlm_local  # here, so that a site never imports transformers
+            from . import local  # here, so that a site never imports transformers
 
-            self.model = vlm_local.LocalVLM(options.vlm, policy.vlm_size, hardware)
+            self.model = local.LocalVLM(options.vlm, policy.vlm_size, hardware)
 
     def check(self) -> str:
-        """See that the VLM is there, and that it has answered one real question. Returns its identity."""
+        """Make sure that the VLM is there and can answer a trial question. Returns its identity."""
         try:
             with as_failure():
                 identity = self.model.identity()
             self.trial = self.trial or self.second_stage(trial_stills(self.policy)).tolist()
         except Failure as failure:
-            if failure.kind is Kind.THIS_VIDEO:  # no video was at fault
-                failure.kind = Kind.THIS_SETUP
+            if failure.kind is Kind.REQUEST:  # no video was at fault
+                failure.kind = Kind.SETUP
             raise
         return identity
 
     def second_stage(self, stills: Stills) -> ndarray:  # (C,)
         (answer,) = vlm.classify(self.ask, stills, [vlm.hybrid_offer(self.policy)], self.policy)
         if not answer.any():
-            raise Failure(Kind.THIS_VIDEO, "the VLM's answer names no class")
+            raise Failure(Kind.REQUEST, "the VLM's answer names no class")
         return answer
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
         with self.lock, as_failure():
             answers = self.model.ask(stills, questions)
         if not all(math.isfinite(sum(answer)) for answer in answers):
-            raise Failure(Kind.THIS_VIDEO, "the VLM's probabilities are NaN")
+            raise Failure(Kind.REQUEST, "the VLM's probabilities are NaN")
         return answers
 
 
 def trial_stills(policy: Policy) -> Stills:
-    """A drawn fire, in as many frames as a video sends, and as wide."""
+    """A simple picture of a fire, in as many frames as a video sends, and as wide as those."""
     side = policy.vlm_size
     image = Image.new("RGB", (side, side * 3 // 4), "dimgrey")
     ImageDraw.Draw(image).regular_polygon((side / 2, side / 2, side / 4), 3, fill="orangered")
@@ -83,7 +83,7 @@ def trial_stills(policy: Policy) -> Stills:
 
 
 def check_stills(stills: Stills) -> None:
-    """For those that come from a site."""
+    """Refuse a site's request unless it holds valid JPEGs within the limits."""
     count = len(stills.jpegs)
     if (
         not 1 <= count <= MAX_VLM_FRAMES
@@ -91,7 +91,7 @@ def check_stills(stills: Stills) -> None:
         or not math.isfinite(sum(stills.seconds))
     ):
         raise Failure(
-            Kind.THIS_VIDEO, f"a request takes 1 to {MAX_VLM_FRAMES} frames, each with its time"
+            Kind.REQUEST, f"a request takes 1 to {MAX_VLM_FRAMES} frames, each with its time"
         )
     try:
         for jpeg in stills.jpegs:
@@ -100,5 +100,5 @@ def check_stills(stills: Stills) -> None:
                 raise OSError("too large")
             image.load()
     except (OSError, Image.DecompressionBombError):
-        cause = f"a frame must be a whole JPEG of at most {MAX_VLM_SIZE} pixels a side"
-        raise Failure(Kind.THIS_VIDEO, cause) from None
+        cause = f"a frame must be a complete JPEG of at most {MAX_VLM_SIZE} pixels a side"
+        raise Failure(Kind.REQUEST, cause) from None

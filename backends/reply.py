@@ -1,4 +1,4 @@
-"""A model server's reply to the option that it names. A reply that is unclear names none."""
+"""Finds which option a model server's reply names. An unclear reply names none."""
 
 import math
 import re
@@ -15,9 +15,12 @@ DENIAL = r"(?i)\b(no|not|without|nothing)\b[^.\n]*"
 def named_option(reply: str, options: dict[str, str]) -> int | None:
     """The option that a reply begins with or calls the answer, unless it doubts it or names another."""
     reply = reply.rpartition("</think>")[2].partition("<think>")[0].strip()
-    for name, description in options.items():  # our own words may hold a "no", or a class's name
+    for (
+        name,
+        description,
+    ) in options.items():  # the prompt's description may hold a "no", or a class's name
         reply = re.sub(re.escape(f"{name}: {description}"), name, reply, flags=re.IGNORECASE)
-    # In "A man walks", A is no option.
+    # In "A man walks", the A is not an option.
     letters = [rf"\b(?![AI] [a-z]){letter}\b" for letter in LETTERS[: len(options)]]
     names = [rf"\b(?i:{re.escape(name)})\b" for name in options]
     for number, (letter, name) in enumerate(zip(letters, names, strict=True)):

@@ -1,4 +1,4 @@
-"""The test split and each site's training videos, which site-<n>.txt lists, one a line."""
+"""Assigns each video to the test split or to a site. A site's videos are listed in site-<n>.txt."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from .. import partition
 from ..config import Classes, Refusal
 from ..footage import dataset
-from ..footage.names import Found, named_in
+from ..footage.names import VideoOnDisk, named_in
 from ..partition import Labelled, V, class_counts, set_aside
 from ..runtime import command, storage
 from ..runtime.settings import Settings, configure
@@ -15,9 +15,12 @@ from ..runtime.settings import Settings, configure
 TEST_SHARE = 0.2  # for data that comes with no split
 
 
-def train_and_test(videos: list[Found], seed: int) -> tuple[list[Found], list[Found]]:
+def train_and_test(
+    videos: list[VideoOnDisk], seed: int
+) -> tuple[list[VideoOnDisk], list[VideoOnDisk]]:
     if videos[0].split:
-        return [v for v in videos if v.split == "train"], [v for v in videos if v.split == "test"]
+        train = [video for video in videos if video.split == "train"]
+        return train, [video for video in videos if video.split == "test"]
     train, test = set_aside(videos, TEST_SHARE, seed, "test")
     print(
         f"the data has no split: seed {seed} sets {len(test)} of its {len(videos)} videos aside for testing"
@@ -25,32 +28,32 @@ def train_and_test(videos: list[Found], seed: int) -> tuple[list[Found], list[Fo
     return train, test
 
 
-def draw_sites(pool: list[V], settings: Settings) -> list[list[list[V]]]:
-    """The partition of each draw. A draw is the federated run with the next seed."""
+def draw_partitions(videos: list[V], settings: Settings) -> list[list[list[V]]]:
+    """The partition of each draw. Each draw takes the next seed."""
     recipe, _, options = settings
     seeds = range(recipe.seed, recipe.seed + options.draws)
-    return [partition.dirichlet(pool, recipe.clients, options.alpha, seed) for seed in seeds]
+    return [partition.dirichlet(videos, recipe.clients, options.alpha, seed) for seed in seeds]
 
 
-def sites_and_test(
-    found: list[Found], settings: Settings
-) -> tuple[list[list[list[Found]]], list[Found]]:
-    """Each draw's sites, and the test videos. --model needs no sites, and --sites lists its own."""
+def partitions_and_test(
+    videos: list[VideoOnDisk], settings: Settings
+) -> tuple[list[list[list[VideoOnDisk]]], list[VideoOnDisk]]:
+    """Each draw's partition, and the test videos. --model needs no partition, and --sites gives one."""
     recipe, _, options = settings
     if options.model:
-        return [[]], [video for video in found if video.split != "train"]
+        return [[]], [video for video in videos if video.split != "train"]
     if not options.sites:
-        train, test = train_and_test(found, recipe.seed)
-        return draw_sites(train, settings), test
-    sites = read_sites(options.sites, found)
+        train, test = train_and_test(videos, recipe.seed)
+        return draw_partitions(train, settings), test
+    sites = read_site_lists(options.sites, videos)
     listed = {video.name for site in sites for video in site}
-    unlisted = [video for video in found if video.name not in listed]
-    if unlisted and not found[0].split:
+    unlisted = [video for video in videos if video.name not in listed]
+    if unlisted and not videos[0].split:
         print(
-            f"the data has no split: the {len(unlisted)} videos that are in no list are for testing"
+            f"the data has no split: the {len(unlisted)} videos that are in no list are the test videos"
         )
-        return [sites] * options.draws, unlisted
-    train, test = train_and_test(found, recipe.seed)
+        return [sites for _ in range(options.draws)], unlisted
+    train, test = train_and_test(videos, recipe.seed)
     left_out = [video.name for video in train if video.name not in listed]
     if left_out:
         print(
@@ -58,10 +61,10 @@ def sites_and_test(
         )
     names = {video.name for video in train}
     sites = [[video for video in site if video.name in names] for site in sites]
-    return [sites] * options.draws, test
+    return [sites for _ in range(options.draws)], test
 
 
-def read_sites(folder: Path, videos: list[Found]) -> list[list[Found]]:
+def read_site_lists(folder: Path, videos: list[VideoOnDisk]) -> list[list[VideoOnDisk]]:
     files = [folder / f"site-{n}.txt" for n in range(len(list(folder.glob("site-*.txt"))) or 1)]
     sites = [named_in(file, videos) for file in files]
     listed_in: dict[str, Path] = {}
@@ -69,13 +72,13 @@ def read_sites(folder: Path, videos: list[Found]) -> list[list[Found]]:
         for video in site:
             if listed_in.setdefault(video.name, file) != file:
                 raise Refusal(
-                    f"{video.name} is in {listed_in[video.name]} and in {file}: keep it at one site"
+                    f"{video.name} is in {listed_in[video.name]} and in {file}: remove it from one"
                 )
     return sites
 
 
-def write_sites(sites: Sequence[Sequence[Labelled]], classes: Classes, folder: Path) -> None:
-    for earlier in folder.glob("site-[0-9]*.txt"):  # of a draw with more sites
+def write_site_lists(sites: Sequence[Sequence[Labelled]], classes: Classes, folder: Path) -> None:
+    for earlier in folder.glob("site-[0-9]*.txt"):  # an earlier partition may have had more sites
         earlier.unlink()
     for n, videos in enumerate(sites):
         storage.write(folder / f"site-{n}.txt", "".join(f"{video.name}\n" for video in videos))
@@ -95,6 +98,6 @@ def write_partition() -> None:
         given = parser.parse_args()
         recipe, _, options = configure("paper", **vars(given))
         train, test = train_and_test(dataset.find_videos(given.data, recipe.folders), recipe.seed)
-        dataset.print_found({"train": train, "test": test}, recipe.classes)
+        dataset.print_counts({"train": train, "test": test}, recipe.classes)
         sites = partition.dirichlet(train, recipe.clients, options.alpha, recipe.seed)
-        write_sites(sites, recipe.classes, given.out)
+        write_site_lists(sites, recipe.classes, given.out)

@@ -1,6 +1,6 @@
 """Qwen3-VL or SmolVLM2 as the second stage: the next-token probability of each option's letter.
 
-Their processors need torchvision, and by default drop frames, so the same inputs are built here.
+Their own processors need torchvision, and drop frames by default, so the inputs are built here.
 """
 
 from string import ascii_uppercase as LETTERS
@@ -15,13 +15,13 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
 from ..vlm import Question
 
-QWEN_TOKENS = 128, 768  # of a pair of frames, at least and at most, as in Qwen's own qwen-vl-utils
+QWEN_TOKENS = 128, 768  # the least and most for a pair of frames, as in qwen-vl-utils
 
 
 def qwen_input(
     images: list[Image.Image], seconds: list[float], config: Any
 ) -> tuple[str, dict[str, Tensor]]:
-    """Native video: frames in pairs, each pair after its time, in patches that merge 2 x 2 into tokens."""
+    """Qwen takes frames in pairs, each pair after its time. Each 2 x 2 patches become one token."""
     if len(images) % 2:
         images, seconds = [*images, images[-1]], [*seconds, seconds[-1]]
     patch, merge = config.vision_config.patch_size, config.vision_config.spatial_merge_size
@@ -29,7 +29,9 @@ def qwen_input(
     least, most = (2 * tokens * token**2 for tokens in QWEN_TOKENS)  # pixels of a pair
     size = smart_resize(2, images[0].height, images[0].width, 2, token, least, most)
     frames = [torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].float() for image in images]
-    video = torch.cat([F.interpolate(one, size, mode="bicubic", antialias=True) for one in frames])
+    video = torch.cat(
+        [F.interpolate(frame, size, mode="bicubic", antialias=True) for frame in frames]
+    )
     video = video.round().clamp(0, 255) / 127.5 - 1  # (frames, 3, height, width)
 
     pairs, rows, columns = len(images) // 2, size[0] // token, size[1] // token
@@ -96,7 +98,7 @@ class Generative:
             shared[name] = tensor.to(self.network.device, dtype)
         return shared, [prompt[:, end:].to(self.network.device) for prompt in prompts]
 
-    def letters(self, logits: Tensor, options: int) -> list[float]:
+    def letter_probabilities(self, logits: Tensor, options: int) -> list[float]:
         """Next-token probabilities among the first letters. Some models put a space before the letter."""
         forms = [form for letter in LETTERS[:options] for form in (letter, f" {letter}")]
         ids = [self.tokenizer.encode(form, add_special_tokens=False)[-1] for form in forms]
@@ -105,12 +107,12 @@ class Generative:
     def ask(
         self, images: list[Image.Image], seconds: list[float], questions: list[Question]
     ) -> list[list[float]]:
-        shared, own = self.encode(images, seconds, [question.text for question in questions])
+        shared, suffixes = self.encode(images, seconds, [question.text for question in questions])
         # The frames are encoded once.
         cache = self.network(**shared, use_cache=True, logits_to_keep=1).cache
         answers = []
-        for tokens, question in zip(own, questions, strict=True):
+        for tokens, question in zip(suffixes, questions, strict=True):
             output = self.network(input_ids=tokens, cache=cache, use_cache=True, logits_to_keep=1)
             cache.crop(-tokens.shape[1])
-            answers.append(self.letters(output.logits[0, -1], len(question.options)))
+            answers.append(self.letter_probabilities(output.logits[0, -1], len(question.options)))
         return answers

@@ -1,0 +1,74 @@
+"""How much of a recording was seen. Times are in seconds from its start.
+
+A gap is time for which there are no frames: the recorder paused, or a part of the file is missing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_SIDE = 8192  # pixels
+MAX_HOURS = 48
+Spans = list[tuple[float, float]]  # each a start and an end
+TimedFrames = Iterator[tuple[Any, float]]  # each frame and its start; finally None and the end
+
+
+@dataclass
+class Coverage:
+    period: float  # between two of the gate's samples
+    seconds: float = 0.0  # up to the end of the latest frame or gap
+    gaps: Spans = field(default_factory=list)
+    gap_seconds: float = 0.0  # their total length
+    lost: Spans = field(default_factory=list)  # what was filmed, but is damaged, cut off or blank
+    error: str = ""  # why the reading ended early
+    is_transient: bool = False  # the error is the machine's, such as a network share that is down
+    warning: str = ""  # about footage in the file that is not read
+
+    def held_until(self, end: float) -> float:
+        """The frames after a gap last at least one period, or they could fall between two samples."""
+        return max(end, self.gaps[-1][1] + self.period) if self.gaps else end
+
+    def add_gap(self, start: float, end: float, is_damage: bool) -> None:
+        start = min(self.held_until(start), end)
+        self.gaps.append((start, end))
+        if is_damage:
+            self.lost.append((start, end))
+        self.gap_seconds += end - start
+        self.seconds = end
+
+    @property
+    def unseen(self) -> Spans:
+        return merge_spans(self.gaps + self.lost)
+
+    def coverage_error(self) -> str:
+        """Empty if three quarters of what was filmed was seen. A recorder's pauses do not count."""
+        seen = max(self.seconds - total_seconds(self.unseen), 0)
+        filmed = seen + total_seconds(merge_spans(self.lost))
+        if self.error or seen >= 0.75 * filmed - 0.001:
+            return self.error
+        return f"only {seen:.1f} of its {filmed:.1f} s can be seen: it is cut off, damaged or blank"
+
+
+def total_seconds(spans: Spans) -> float:
+    return sum(end - start for start, end in spans)
+
+
+def merge_spans(spans: Spans) -> Spans:
+    """Sort them, and join those that touch."""
+    merged: Spans = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1] + 0.01:
+            merged[-1] = merged[-1][0], round(max(end, merged[-1][1]), 3)
+        else:
+            merged.append((round(start, 3), round(end, 3)))
+    return merged
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_SIDE**2:
+        raise ValueError(f"it is {width}x{height}, above the limit of {MAX_SIDE}x{MAX_SIDE} pixels")
+
+
+def check_length(seconds: float) -> None:
+    if seconds > MAX_HOURS * 3600:
+        raise ValueError(f"it lasts over {MAX_HOURS} hours, which is the limit")

@@ -1,0 +1,194 @@
+"""The sites as the server sees them over gRPC. The main thread posts a task, and the sites fetch it.
+
+Every call says who the site is, so there is no connection to keep track of. The checks here guard
+against accidents: a dishonest site can still poison the model.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError
+
+from ..config import Recipe, Refusal
+from ..model import Weights
+from ..proto import fedgate_pb2 as pb
+from ..proto import wire
+from ..runtime.settings import Options
+from ..runtime.site_records import Declaration, total_counts
+from ..runtime.terminal import say
+
+
+class CheckedReply(NamedTuple):
+    message: pb.Reply
+    tensors: Weights  # those of the message, unpacked
+
+
+def check_reply(site: int, task: pb.Task, reply: pb.Reply, expected: Weights) -> CheckedReply:
+    """Its numbers must be finite, and its tensors have the names, shapes and types of `expected`."""
+
+    def refusal(problem: str) -> Refusal:
+        return Refusal(f"{task.title}: the reply of site-{site} has {problem}")
+
+    try:
+        tensors = wire.unpack(reply.tensors) if expected else {}
+    except (SafetensorError, KeyError):  # KeyError: a type that torch does not have
+        raise refusal("tensors that cannot be read") from None
+    if tensors.keys() != expected.keys():
+        raise refusal(f"wrong names, such as {min(tensors.keys() ^ expected.keys())[:80]!r}")
+    for name, tensor in tensors.items():
+        if (tensor.shape, tensor.dtype) != (expected[name].shape, expected[name].dtype):
+            raise refusal(f"the wrong shape or type for {name}")
+        # One NaN or infinity spoils the sum, and the root of a negative variance is NaN.
+        values = tensor.sqrt() if "running_var" in name else tensor
+        if not torch.isfinite(values.sum() + reply.loss):
+            raise refusal(f"NaN or infinity in {name} or its loss, perhaps from too high an --lr")
+    if not all(math.isfinite(video.mean + video.highest) for video in reply.validation):
+        raise refusal("scores that are not finite")
+    return CheckedReply(reply, tensors)
+
+
+class RemoteSites:
+    def __init__(self, recipe: Recipe, options: Options, declared: dict[int, Declaration]) -> None:
+        self.recipe = recipe
+        self.options = options
+        self.changed = threading.Condition()  # guards all that follows
+        # The sites.
+        self.declared = dict(declared)
+        self.counts = total_counts(declared)
+        self.has_begun = bool(declared)  # until training begins, a site's data may change
+        self.key_holders: dict[int, str] = {}  # the process that holds each site's key
+        self.last_heartbeat = dict.fromkeys(range(recipe.clients), -math.inf)
+        self.first_asked: dict[str, float] = {}  # by each process that waits for a key
+        self.done: set[int] = set()  # the sites for which training is over
+        # The present task.
+        self.task = pb.Task()
+        self.expected: Weights = {}
+        self.replies: dict[int, CheckedReply] = {}
+        # Waiting for the sites.
+        self.status = ""  # for whom the server waits, as it is printed
+        self.last_wait = 0.0  # seconds
+        self.while_waiting: Callable[[], None] = lambda: None  # may end a wait by raising
+
+    # The main thread calls these.
+
+    def wait_until_joined(self) -> None:
+        with self.changed:
+            self.wait_for(self.declared, "to start")
+            if not self.have_normal_and_anomalous(self.declared):
+                raise Refusal(
+                    "the sites together need both normal and anomalous training videos: add some"
+                )
+            self.has_begun = True
+
+    def ask(self, task: pb.Task, expected: Weights) -> dict[int, CheckedReply]:
+        """Post the task, and return the sites' replies in the order of their numbers."""
+        with self.changed:
+            task.counts[:] = self.counts
+            self.task, self.expected, self.replies = task, expected, {}
+            self.changed.notify_all()
+            self.wait_for(self.replies, task.title)
+            self.task = pb.Task()
+            return dict(sorted(self.replies.items()))
+
+    def wait_for(self, present: Collection[int], title: str) -> None:
+        """Wait until the other threads have put every site into `present`.
+
+        After --round-timeout, --min-clients sites are enough. Once training is over, one is enough.
+        """
+        started = time.monotonic()
+        timeout = self.options.round_timeout or math.inf
+        while len(present) < (1 if self.done else self.recipe.clients):
+            self.while_waiting()
+            waited = time.monotonic() - started
+            missing = sorted(self.last_heartbeat.keys() - {*present, *self.done})
+            names = ", ".join(
+                f"site-{site} ({'working' if self.is_alive(site) else 'not connected'})"
+                for site in missing
+            )
+            has_enough = len(present) >= (self.options.min_clients or 0)
+            if waited > timeout and has_enough and self.have_normal_and_anomalous(present):
+                say(f"{title}: going on without {names} after --round-timeout")
+                break
+            is_unusual = not all(map(self.is_alive, missing)) or waited > 10 + 2 * self.last_wait
+            if missing and is_unusual and self.status != f"{title}: waiting for {names}":
+                self.status = f"{title}: waiting for {names}"
+                say(self.status)
+            self.changed.wait(1)
+        self.status = ""
+        self.last_wait = time.monotonic() - started
+
+    def have_normal_and_anomalous(self, sites: Collection[int]) -> bool:
+        """A round without one of the two would teach the model that there are no such videos."""
+        counts = total_counts({site: self.declared[site] for site in sites})
+        return 0 < counts[-1] < sum(counts)
+
+    def is_alive(self, site: int) -> bool:
+        return time.monotonic() < self.last_heartbeat[site] + wire.HEARTBEAT_TIMEOUT
+
+    # gRPC's threads call these, for the sites.
+
+    def next_task(self, site: int, reply: pb.Reply) -> pb.Task:
+        """Take the site's reply, and return the task that it has not yet done, if there is one."""
+        if self.key_holders.get(site) != reply.join.process and not self.admit(site, reply.join):
+            time.sleep(1)  # before the site asks again
+            return pb.Task(title="waiting to see whether the last process with this key has ended")
+        with self.changed:
+            # A server that has just restarted needs a moment to post the task again.
+            self.changed.wait_for(lambda: self.task.id or not reply.task, 1)
+            task, expected, replies = self.task, self.expected, self.replies
+        if reply.task and reply.task == task.id:
+            checked = check_reply(site, task, reply, expected)  # slow, so the lock is not held
+            with self.changed:
+                replies[site] = checked
+                self.changed.notify_all()
+        elif reply.task:
+            say(f"site-{site}'s reply is for an earlier task, and is left out")
+        with self.changed:
+            self.changed.wait_for(lambda: site in self.done or self.has_task_for(site), 1)
+            if site in self.done:
+                return pb.Task(job=pb.Task.DONE, title="training is over")
+            return self.task if self.has_task_for(site) else pb.Task(title=self.status)
+
+    def has_task_for(self, site: int) -> bool:
+        return bool(self.task.id) and site not in self.replies
+
+    def admit(self, site: int, join: pb.Join) -> bool:
+        """Let a new process act as this site. False while the previous one may still be alive."""
+        videos = sum(join.counts)
+        if len(join.counts) != len(self.recipe.outputs) or not 1 <= videos <= wire.MAX_VIDEOS:
+            raise Refusal(
+                f"it declares {videos} training videos, and the limit is 1 to {wire.MAX_VIDEOS}"
+            )
+        anomalies = [digest[:16] for digest in join.anomalies]
+        declaration = Declaration(list(join.counts), join.data[:64], anomalies)
+        with self.changed:
+            earlier = self.declared.get(site, declaration)
+            if self.has_begun and earlier.is_from_this_release and earlier != declaration:
+                raise Refusal(
+                    "its data has changed since it joined: restore it, or use another --out"
+                )
+            if self.is_alive(site) and self.key_holders[site] != join.process:
+                # The previous process is alive only if its heartbeats go on while this one waits.
+                asked = self.first_asked.setdefault(join.process, time.monotonic())
+                if self.last_heartbeat[site] < asked + 3 * wire.HEARTBEAT_SECONDS:
+                    return False
+                raise Refusal(
+                    "its key is in use by another running process: give each site its own"
+                )
+            self.first_asked.clear()  # any process that still waits now waits for this one
+            self.key_holders[site] = join.process
+            self.last_heartbeat[site] = time.monotonic()
+            self.declared[site] = declaration
+            self.counts = total_counts(self.declared)
+            self.task.counts[:] = self.counts  # a site that joins in mid-round counts at once
+            say(f"site-{site} joined with {videos} training videos")
+            self.changed.notify_all()
+            return True
+
+    def heartbeat(self, site: int, process: str) -> None:
+        if self.key_holders.get(site) == process:
+            self.last_heartbeat[site] = time.monotonic()

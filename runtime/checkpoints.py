@@ -1,0 +1,129 @@
+"""checkpoint.safetensors: a training after its latest round, from which it can resume."""
+
+import math
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..config import VERSION, Policy, Recipe, Refusal
+from ..model import Weights, weights_of
+from . import storage, weights_file
+from .site_records import Declaration, ValidationScore, choose_rules
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
+
+
+class RoundRecord(NamedTuple):
+    loss: float
+    sites: list[int]  # that took part
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    weights: Weights
+    recipe: Recipe
+    policy: Policy
+    sites: dict[int, Declaration] = field(default_factory=dict)
+    history: list[RoundRecord] = field(default_factory=list)
+    # At the start of each round, and after the last. NaN where it was not measured.
+    validation_losses: list[float] = field(default_factory=list)
+    validation: list[ValidationScore] | None = None  # None until training is over
+    validated_by: list[int] = field(default_factory=list)  # the sites that have sent their scores
+    state: Weights = field(default_factory=dict)  # the optimizer's, for the next round
+    refitted: Weights = field(default_factory=dict)  # the last layer, after --refit
+
+    @property
+    def uses_refit(self) -> bool:
+        return self.policy.refit and self.recipe.task == "multiclass"
+
+    @property
+    def finished(self) -> bool:
+        return self.validation is not None and (bool(self.refitted) or not self.uses_refit)
+
+    @property
+    def rounds_left(self) -> range:
+        return range(len(self.history), self.recipe.rounds)
+
+    def with_policy(self, policy: Policy, segment: int) -> "Checkpoint":
+        """These settings need no training. Another --segment needs the validation scores again."""
+        validation = self.validation if segment == self.recipe.segment else None
+        recipe = replace(self.recipe, segment=segment)
+        return replace(self, recipe=recipe, policy=policy, validation=validation)
+
+    def finished_model(self) -> weights_file.SavedModel:
+        """A gate's thresholds are chosen here, so another policy needs no training."""
+        is_gate = self.recipe.task == "binary"
+        rules = choose_rules(self.validation or [], self.policy) if is_gate else None
+        weights = self.weights | self.refitted if self.uses_refit else self.weights
+        return weights_file.SavedModel(weights, self.recipe, self.policy, rules)
+
+    def write(self, path: Path) -> None:
+        metadata = {
+            "recipe": asdict(self.recipe),
+            "policy": asdict(self.policy),
+            "release": VERSION,
+            "sites": {site: self.sites[site]._asdict() for site in sorted(self.sites)},
+            "history": [record._asdict() for record in self.history],
+            "validation_losses": self.validation_losses,
+            "validation": self.validation,
+            "validated_by": self.validated_by,
+        }
+        state = {f"optimizer/{name}": tensor for name, tensor in self.state.items()}
+        refitted = {f"refitted/{name}": tensor for name, tensor in self.refitted.items()}
+        storage.write(path, weights_file.pack(self.weights | state | refitted, metadata))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """What an earlier release did not store gets an empty value."""
+    tensors, metadata = weights_file.unpack(path.read_bytes(), path)
+
+    def tensors_in(prefix: str) -> Weights:
+        return {
+            name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)
+        }
+
+    sites = {int(site): Declaration(**entry) for site, entry in metadata.get("sites", {}).items()}
+    if metadata.get("release") != VERSION:
+        sites = {site: declaration._replace(anomalies=None) for site, declaration in sites.items()}
+    history = [RoundRecord(row.get("loss"), row.get("sites", [])) for row in metadata["history"]]
+    losses = metadata.get("validation_losses", [None] * len(history))
+    scores = metadata["validation"]
+    policy = metadata.get("policy") or {"descriptions": {}}
+    return Checkpoint(
+        weights={name: tensor for name, tensor in tensors.items() if "/" not in name},
+        recipe=weights_file.from_metadata(Recipe, metadata["recipe"], path),
+        policy=weights_file.from_metadata(Policy, policy, path),
+        sites=sites,
+        history=history,
+        validation_losses=[math.nan if loss is None else loss for loss in losses],
+        validation=None if scores is None else [ValidationScore(*row) for row in scores],
+        validated_by=metadata.get("validated_by", []),
+        state=tensors_in("optimizer/"),
+        refitted=tensors_in("refitted/"),
+    )
+
+
+def resume(path: Path, model: nn.Module, recipe: Recipe, policy: Policy) -> Checkpoint:
+    """The checkpoint in this file, with today's policy. Without a file, the start of a training."""
+    if not path.exists():
+        return Checkpoint(weights_of(model), recipe, policy)
+    checkpoint = read_checkpoint(path)
+    weights_file.require_same_network(checkpoint.weights, model)
+    print(f"resuming after round {len(checkpoint.history)} of {recipe.rounds}")
+    return checkpoint.with_policy(policy, recipe.segment)
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """The settings of the training in this folder, if there is one."""
+    if not (folder / CHECKPOINT_FILE).exists():
+        return {}
+    checkpoint = read_checkpoint(folder / CHECKPOINT_FILE)
+    policy = checkpoint.policy
+    # The finished model has the latest policy. If it is missing or damaged, it will be made again.
+    with suppress(Refusal, OSError):
+        policy = weights_file.read_model(folder / weights_file.MODEL_FILE).policy
+    # A checkpoint of format 1 has no policy.
+    return asdict(checkpoint.recipe) | (asdict(policy) if policy.descriptions else {})

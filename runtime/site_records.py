@@ -1,0 +1,60 @@
+"""What the server learns of the sites' videos, and the thresholds that it chooses from that."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import routing
+from ..beyond import conformal
+from ..config import Policy, Refusal
+
+
+class Declaration(NamedTuple):
+    """What a site says of its data when it joins."""
+
+    counts: list[int]  # training videos of each class
+    data: str  # one hash over all its videos
+    # A short hash of each validation anomaly. None if an earlier release stored this declaration.
+    anomalies: list[str] | None = None
+
+    @property
+    def is_from_this_release(self) -> bool:
+        """An earlier release decoded footage a little differently, so its hash cannot be compared."""
+        return self.anomalies is not None
+
+
+class ValidationScore(NamedTuple):
+    """All that the server learns of a validation video."""
+
+    anomalous: bool
+    mean: float  # log odds of the whole video
+    highest: float  # log odds of its highest stretch of windows
+    site: int | None = None
+    digest: str = ""  # of its frames, so that a copy at another site counts once
+
+
+def total_counts(sites: dict[int, Declaration]) -> list[int]:
+    """The training videos of each class, over these sites."""
+    by_class = zip(*(site.counts for site in sites.values()), strict=True)
+    return [sum(counts) for counts in by_class]
+
+
+def choose_rules(validation: list[ValidationScore], policy: Policy) -> routing.Rules:
+    """The paper's routing rules, and the threshold of screening's conformal rule."""
+    anomalous = np.array([video.anomalous for video in validation], bool)
+    rules = routing.calibrate(np.array([video.mean for video in validation]), anomalous, policy)
+    highest = np.array([video.highest for video in validation if video.anomalous])
+    return replace(rules, conformal=conformal.threshold(highest, policy.max_miss))
+
+
+def missing_threshold_error(rule: str, policy: Policy) -> Refusal:
+    if rule == "sensitive":
+        return Refusal(
+            "the sensitive rule needs normal and anomalous validation videos:"
+            " raise --validation, or give --temperature 1.2 --p-low 0.5 --h-low 0.69"
+        )
+    return Refusal(
+        f"--max-miss {policy.max_miss} needs at least {conformal.anomalies_needed(policy.max_miss)}"
+        " validation anomalies: train with more footage, raise --max-miss, or screen with --rule fixed"
+    )
