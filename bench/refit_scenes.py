@@ -1,11 +1,12 @@
-"""--refit with the real LiteCNN3D, on synthetic scenes with a fifth of Table I's counts. Prints Markdown.
+"""Try --refit with the real LiteCNN3D, on synthetic scenes. Prints a Markdown table.
 
 python bench/refit_scenes.py
 """
 
 from pathlib import Path
 
-from fights import federated, in_parallel, mean_logits, table  # isort: skip  (it sets the path)
+# This import comes first, because it sets the path and tunes the process.
+from common import Row, print_table, run_in_parallel, train_federated, video_logits  # isort: skip
 
 import numpy as np
 import torch
@@ -14,39 +15,55 @@ from fedgate import metrics, train
 from fedgate.beyond.precision import CPU
 from fedgate.experiment import deal, synthetic
 from fedgate.footage import cache, dataset
+from fedgate.partition import Video
 from fedgate.runtime.settings import configure
 
-OUT, DRAWS = Path("runs/refit"), range(4)
+OUT = Path("runs/refit")
+DRAWS = range(4)
+# The videos of each class. Train has a fifth of those in the paper's Table I.
+CLASS_COUNTS = {"Train": [14, 80, 42, 25, 160], "Test": [15, 25, 19, 12, 75]}
 
 
-def scenes():
-    data = synthetic.write(
-        OUT / "scenes", {"Train": [14, 80, 42, 25, 160], "Test": [15, 25, 19, 12, 75]}
-    )
-    found = dataset.find_videos(data, configure("quick").recipe.folders)
-    return [cache.build(part, 3, OUT / "cache") for part in deal.train_and_test(found, 0)]
+def load_scenes() -> tuple[list[Video], list[Video]]:
+    """Return the training and the test videos. The first call writes and caches them."""
+    folder = synthetic.write(OUT / "scenes", CLASS_COUNTS)
+    on_disk = dataset.find_videos(folder, configure("quick").recipe.folders)
+    training, test = deal.train_and_test(on_disk, 0)
+    return cache.build(training, 3, OUT / "cache"), cache.build(test, 3, OUT / "cache")
 
 
-def one_draw(class_weights, seed):
-    """F1-macro and ECE, before the refit and after it."""
+def measure_draw(class_weights: str, seed: int) -> list[float]:
+    """Return the F1-macro and the calibration error (ECE) before the refit, and then both after it."""
     torch.set_num_threads(1)
-    given = {"frames": 2, "rounds": 4, "class_weights": class_weights, "seed": seed}
-    settings = configure("quick", task="multiclass", refit=True, **given)
-    videos, test = scenes()
-    model, last = federated(videos, settings, CPU)
-    figures, label = [], train.targets(test, settings.recipe)
-    for layer in ({}, last.refitted):
-        model.load_state_dict(last.weights | layer)
-        logits = mean_logits(model, test, settings.recipe, CPU)
+    settings = configure(
+        "quick",
+        task="multiclass",
+        refit=True,
+        frames=2,
+        rounds=4,
+        class_weights=class_weights,
+        seed=seed,
+    )
+    training, test = load_scenes()
+    model, checkpoint = train_federated(training, settings, CPU)
+    labels = train.targets(test, settings.recipe)
+    measured = []
+    for weights in (checkpoint.weights, checkpoint.weights | checkpoint.refitted):
+        model.load_state_dict(weights)
+        logits = video_logits(model, test, settings.recipe, CPU)
         scores = torch.from_numpy(logits).softmax(1).numpy()
-        figures += [metrics.f1_macro(label, scores.argmax(1), 5), metrics.ece(label, scores)]
-    return figures
+        measured += [metrics.f1_macro(labels, scores.argmax(1), 5), metrics.ece(labels, scores)]
+    return measured
+
+
+def main() -> None:
+    load_scenes()  # Fill the cache once, before the jobs read it.
+    rows: list[Row] = []
+    for class_weights in ("local", "global"):
+        draws = run_in_parallel(measure_draw, [(class_weights, seed) for seed in DRAWS])
+        rows.append([class_weights, *np.mean(draws, 0)])
+    print_table(["class weights", "F1", "ECE", "F1 with --refit", "ECE with --refit"], rows)
 
 
 if __name__ == "__main__":
-    scenes()
-    rows = [
-        [kind, *np.mean(in_parallel(one_draw, [(kind, seed) for seed in DRAWS]), 0)]
-        for kind in ("local", "global")
-    ]
-    table(["class weights", "F1", "ECE", "F1 with --refit", "ECE with --refit"], rows)
+    main()

@@ -1,9 +1,9 @@
 """The study on UCF-Crime's I3D features, through examples/features.py. Each part prints Markdown.
 
-python bench/ucf.py settings DIR        the head's settings and the penalty, on a fifth of the training split
-python bench/ucf.py study DIR ANSWERS   30 draws on the official test split; draws docs/hybrids.png
+python bench/ucf.py settings DIR        compare settings and refit penalties, on a fifth of the training split
+python bench/ucf.py study DIR ANSWERS   run 30 draws on the official test split, and plot docs/hybrids.png
 
-ANSWERS is the folder that bench/answers.py writes.
+ANSWERS is the folder that bench/answers.py writes. A draw is one training with its own seed.
 """
 
 import json
@@ -12,6 +12,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,21 +21,27 @@ sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 import features
 import numpy as np
 import torch
-from fights import federated, in_parallel, mean_logits, table
+from common import Row, print_table, run_in_parallel, train_federated, video_logits
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy import ndarray
 
 from fedgate import gate, metrics, partition, refit, train
 from fedgate.beyond.precision import CPU
 from fedgate.config import ANOMALY
 from fedgate.experiment import predictions, report, results
-from fedgate.runtime.settings import configure
+from fedgate.partition import Video
+from fedgate.runtime.settings import Settings, configure
 
 OUT = Path("runs/ucf")
+CLASSES = 5
 DRAWS = range(30)
 VLMS = ["Qwen2.5-VL-7B", "NVILA-8B", "Gemma-3-4B", "VideoLLaMA3-7B", "LLaVA-Video-7B"]
 HYBRIDS = ["c-hybrid", "f-hybrid", "f-hybrid-sensitive"]
-GUESS = int(np.argmax(features.TRAINING_VIDEOS[:-1]))  # the commonest anomaly in training
-DIFFERENCES = [
+COMMONEST_ANOMALY = int(np.argmax(features.TRAINING_VIDEOS[:-1]))
+# 150 of the 290 test videos are normal, and the other classes have an F1 of 0.
+ALWAYS_NORMAL_F1 = 2 * 150 / (290 + 150) / CLASSES
+COMPARED_SYSTEMS = [
     ("f-fused", "vlm"),
     ("f-fused", "f-multi"),
     ("f-fused", "f-hybrid"),
@@ -44,175 +51,243 @@ DIFFERENCES = [
     ("f-hybrid", "vlm"),
     ("f-hybrid+guess", "vlm"),
 ]
-CANDIDATES = [{}, {"batch": 16}, {"batch": 64}, {"lr": 1e-4}, {"lr": 1e-3}]
+Flags = dict[str, Any]  # settings, by their names
+CANDIDATES: list[Flags] = [{}, {"batch": 16}, {"batch": 64}, {"lr": 1e-4}, {"lr": 1e-3}]
+CANDIDATE_SEEDS = range(4)
 PENALTIES = [0.01, 0.1, 1, 10]
 
+# A metric's key is "variant system metric", such as "refit f-multi f1". A variant is a set of flags.
+DrawMetrics = dict[str, float | list[float]]  # of one draw
+StudyMetrics = dict[str, ndarray]  # with a value, or a row of values, for each draw
 
-def one_candidate(root, changes, seed):
-    """The gate's AUC, and F1 after the refit at each penalty. No test video is scored."""
+
+# Choosing the settings.
+
+
+def gate_auc(training: list[Video], held_out: list[Video], settings: Settings) -> float:
+    model, _ = train_federated(training, settings, CPU, features.HeadOnI3DFeatures)
+    log_odds = gate.log_odds(video_logits(model, held_out, settings.recipe, CPU))
+    return metrics.auc(train.targets(held_out, settings.recipe) == ANOMALY, log_odds)
+
+
+def f1_by_penalty(training: list[Video], held_out: list[Video], settings: Settings) -> list[float]:
+    """Train one five-class model, and refit its last layer with each penalty."""
+    recipe = settings.recipe
+    model, checkpoint = train_federated(training, settings, CPU, features.HeadOnI3DFeatures)
+    pooled = []  # the videos that the sites trained on, without their validation videos
+    for site in partition.dirichlet(training, recipe.clients, settings.options.alpha, recipe.seed):
+        site_training, _ = partition.set_aside(site, recipe.validation, recipe.seed)
+        pooled += site_training
+    counts = train.count_targets(pooled, recipe)
+    sums = refit.local_sums(train.Trainer(model, pooled, recipe, CPU), counts)
+    labels = train.targets(held_out, recipe)
+    f1_scores = []
+    for penalty in PENALTIES:
+        last_layer = refit.fit([sums], refit.last_layer(model), penalty)
+        model.load_state_dict(checkpoint.weights | last_layer)
+        predicted = video_logits(model, held_out, recipe, CPU).argmax(1)
+        f1_scores.append(metrics.f1_macro(labels, predicted, CLASSES))
+    return f1_scores
+
+
+def measure_candidate(root: Path, changes: Flags, seed: int) -> list[float]:
+    """Return the gate's AUC, and then the F1-macro at each penalty. No test video is scored."""
     torch.set_num_threads(1)
-    videos, _ = features.read_videos(
-        root, features.read_annotations(root), configure("paper").recipe
-    )
-    videos, held_out = partition.set_aside(videos, 0.2, seed, "selection")
-    figures = []
-    for task in ("binary", "multiclass"):
-        settings = configure("paper", **features.SETTINGS | changes, task=task, seed=seed)
-        recipe = settings.recipe
-        model, last = federated(videos, settings, CPU, features.HeadOnI3DFeatures)
-        label = train.targets(held_out, recipe)
-        if task == "binary":
-            log_odds = gate.log_odds(mean_logits(model, held_out, recipe, CPU))
-            figures.append(metrics.auc(label == ANOMALY, log_odds))
-            continue
-        dealt = partition.dirichlet(videos, 3, 0.3, seed)
-        pooled = [
-            one for own in dealt for one in partition.set_aside(own, recipe.validation, seed)[0]
-        ]
-        counts = train.count_targets(pooled, recipe)
-        sums = [refit.local_sums(train.Trainer(model, pooled, recipe, CPU), counts)]
-        for penalty in PENALTIES:
-            model.load_state_dict(last.weights | refit.fit(sums, refit.last_layer(model), penalty))
-            logits = mean_logits(model, held_out, recipe, CPU)
-            figures.append(metrics.f1_macro(label, logits.argmax(1), 5))
-    return figures
+    annotations = features.read_annotations(root)
+    videos, _ = features.read_videos(root, annotations, configure("paper").recipe)
+    training, held_out = partition.set_aside(videos, 0.2, seed, "selection")
+    flags = features.SETTINGS | changes
+    binary = configure("paper", **flags, task="binary", seed=seed)
+    multiclass = configure("paper", **flags, task="multiclass", seed=seed)
+    return [gate_auc(training, held_out, binary), *f1_by_penalty(training, held_out, multiclass)]
 
 
-def settings(root):
-    jobs = [(root, changes, seed) for changes in CANDIDATES for seed in range(4)]
-    means = np.reshape(in_parallel(one_candidate, jobs), (len(CANDIDATES), 4, -1)).mean(1)
-    rows = [[changes or "as chosen", *row] for changes, row in zip(CANDIDATES, means, strict=True)]
-    table(["settings", "gate AUC", *(f"F1, penalty {penalty}" for penalty in PENALTIES)], rows)
+def compare_settings(root: Path) -> None:
+    jobs = [(root, changes, seed) for changes in CANDIDATES for seed in CANDIDATE_SEEDS]
+    measured = run_in_parallel(measure_candidate, jobs)
+    means = np.reshape(measured, (len(CANDIDATES), len(CANDIDATE_SEEDS), -1)).mean(1)
+    rows: list[Row] = []
+    for changes, candidate_means in zip(CANDIDATES, means, strict=True):
+        rows.append([str(changes) if changes else "as chosen", *candidate_means])
+    header = ["settings", "gate AUC", *(f"F1, penalty {penalty}" for penalty in PENALTIES)]
+    print_table(header, rows)
 
 
-def with_guesses(hybrid):
-    """The paper's hybrid must name an anomaly. Where a recorded answer names none, it gets a constant."""
-    is_missing = hybrid.predicted == metrics.NO_LABEL
-    return replace(hybrid, predicted=np.where(is_missing, GUESS, hybrid.predicted))
+# Measuring one draw.
 
 
-def f1_samples(system):
-    resamples = results.resamples(len(system.label))
-    return [metrics.f1_macro(system.label[rows], system.predicted[rows], 5) for rows in resamples]
-
-
-def difference(found, vlm, first, second):
-    values, samples = (
-        found[f"{vlm} {first} {name}"] - found[f"{vlm} {second} {name}"]
-        for name in ("f1", "samples")
-    )
-    mean = results.mean_over_draws(values, samples)
-    return "{:+.3f} [{:+.3f}, {:+.3f}]".format(mean["value"], *mean["ci"])
-
-
-def one_draw(root, answers, seed):
-    """Figures by "variant system figure". The variants share a folder, so each model is trained once."""
-    out = OUT / str(seed)
-    variants = {
+def flags_by_variant(answers: Path) -> dict[str, Flags]:
+    """Three variants have no VLM. Each of the others is named after its VLM."""
+    variants: dict[str, Flags] = {
         "local": {"class_weights": "local", "systems": "f-multi"},
         "global": {"systems": "c-binary,f-binary,c-multi,f-multi,alone"},
         "refit": {"refit": True, "systems": "c-multi,f-multi"},
     }
+    systems = ",".join(["vlm", *HYBRIDS, "f-multi", "f-fused"])
     for vlm in VLMS:
-        systems = ",".join(["vlm", *HYBRIDS, "f-multi", "f-fused"])
         variants[vlm] = {"answers": answers / f"{vlm}.csv", "systems": systems, "refit": True}
-    figures = {}
-    for variant, given in variants.items():
-        # This study's spread is that of its draws, so the reports' intervals and pictures can wait.
+    return variants
+
+
+def with_guesses(hybrid: predictions.Table) -> predictions.Table:
+    """The paper's hybrid must name an anomaly. Where the VLM named none, guess the commonest."""
+    is_missing = hybrid.predicted == metrics.NO_LABEL
+    return replace(hybrid, predicted=np.where(is_missing, COMMONEST_ANOMALY, hybrid.predicted))
+
+
+def read_predictions(out: Path) -> dict[str, predictions.Table]:
+    """Read each system's predictions. A hybrid appears a second time, as `<name>+guess`."""
+    tables = {}
+    for file in (out / "predictions").iterdir():
+        system = file.stem
+        tables[system] = predictions.read(file)
+        if system in HYBRIDS:
+            tables[f"{system}+guess"] = with_guesses(tables[system])
+    return tables
+
+
+def bootstrap_f1(table: predictions.Table) -> list[float]:
+    """The F1-macro on each resample of the test videos."""
+    resamples = results.resamples(len(table.label))
+    return [
+        metrics.f1_macro(table.label[rows], table.predicted[rows], CLASSES) for rows in resamples
+    ]
+
+
+def read_metrics(out: Path, variant: str) -> DrawMetrics:
+    """Read the metrics of the variant that last ran in this folder."""
+    measured: DrawMetrics = {}
+    for system, table in read_predictions(out).items():
+        for metric, value in table.headline().items():
+            measured[f"{variant} {system} {metric}"] = value
+        measured[f"{variant} {system} no_label"] = int(np.sum(table.predicted == metrics.NO_LABEL))
+        if variant in VLMS:
+            measured[f"{variant} {system} samples"] = bootstrap_f1(table)
+    for _, system, auc in json.loads((out / "run.json").read_text())["frame_auc"]:
+        measured[f"{variant} {system} frame_auc"] = auc
+    return measured
+
+
+def measure_draw(root: Path, answers: Path, seed: int) -> DrawMetrics:
+    """Run every variant. They share a folder, so that each model is trained only once."""
+    out = OUT / str(seed)
+    measured: DrawMetrics = {}
+    for variant, flags in flags_by_variant(answers).items():
+        # Skip each run's report, because this study takes its spread from the draws.
         with redirect_stdout(None), mock.patch.object(report, "build"):
-            features.run(root, out=out, seed=seed, **given)
-        for file in (out / "predictions").iterdir():
-            tables = {file.stem: predictions.read(file)}
-            if file.stem in HYBRIDS:
-                tables[f"{file.stem}+guess"] = with_guesses(tables[file.stem])
-            for system, predicted in tables.items():
-                summary = predicted.headline()
-                summary["no_label"] = int(np.sum(predicted.predicted == metrics.NO_LABEL))
-                if variant in VLMS:
-                    summary["samples"] = f1_samples(predicted)
-                figures |= {f"{variant} {system} {name}": summary[name] for name in summary}
-        for _, system, auc in json.loads((out / "run.json").read_text())["frame_auc"]:
-            figures[f"{variant} {system} frame_auc"] = auc
-    for name in ("auc", "frame_auc"):
-        alone = [figures[f"global site-{n}-binary {name}"] for n in range(3)]
-        figures[f"global alone {name}"] = np.mean(alone)
+            features.run(root, out=out, seed=seed, **flags)
+        measured |= read_metrics(out, variant)
+    for metric in ("auc", "frame_auc"):
+        by_site = np.array([measured[f"global site-{site}-binary {metric}"] for site in range(3)])
+        measured[f"global alone {metric}"] = by_site.mean()
     shutil.rmtree(out)
-    return figures
+    return measured
 
 
-def draw_figure(found):
+# The tables and the figure.
+
+
+def print_systems_without_vlm(measured: StudyMetrics) -> None:
+    rows: list[Row] = []
+    for key, values in measured.items():
+        variant, system, metric = key.split()
+        if variant in VLMS or system.startswith("site-"):
+            continue
+        if metric in ("f1", "auc", "frame_auc", "sent"):
+            median = float(np.median(values))
+            deviation = values.std(ddof=1)
+            rows.append([key, values.mean(), deviation, median, values.min(), values.max()])
+    print_table(["metric", "mean", "sd", "median", "least", "most"], rows)
+
+
+def mean_and_deviation(values: ndarray) -> str:
+    return f"{values.mean():.3f} ± {values.std(ddof=1):.3f}"
+
+
+def print_systems_with_vlm(measured: StudyMetrics) -> None:
+    guessing = [f"{hybrid}+guess" for hybrid in HYBRIDS]
+    rows: list[Row] = []
+    for system in ["vlm", *HYBRIDS, *guessing, "f-multi", "f-fused"]:
+        sent = measured[f"{VLMS[0]} {system} sent"].mean()  # It is the same with every VLM.
+        f1_cells = [mean_and_deviation(measured[f"{vlm} {system} f1"]) for vlm in VLMS]
+        rows.append([system, f"{sent:.0%}", *f1_cells])
+    missing = [measured[f"{vlm} f-hybrid no_label"].mean() for vlm in VLMS]
+    rows.append(["f-hybrid's videos with no class", "", *(f"{count:.0f}" for count in missing)])
+    print_table(["F1-macro", "sent", *VLMS], rows)
+
+
+def paired_difference(measured: StudyMetrics, vlm: str, first: str, second: str) -> str:
+    """The first system's F1-macro less the second's, with its 95% interval."""
+    by_draw = measured[f"{vlm} {first} f1"] - measured[f"{vlm} {second} f1"]
+    by_resample = measured[f"{vlm} {first} samples"] - measured[f"{vlm} {second} samples"]
+    mean = results.mean_over_draws(by_draw, by_resample)
+    low, high = mean["ci"]
+    return f"{mean['value']:+.3f} [{low:+.3f}, {high:+.3f}]"
+
+
+def print_differences(measured: StudyMetrics) -> None:
+    rows: list[Row] = []
+    for first, second in COMPARED_SYSTEMS:
+        cells = [paired_difference(measured, vlm, first, second) for vlm in VLMS]
+        rows.append([f"{first} - {second}", *cells])
+    print_table(["paired difference", *VLMS], rows)
+
+
+def plot_panel(axes: Axes, measured: StudyMetrics, vlm: str) -> None:
+    """Plot F1-macro against the videos sent, with a dot for each draw and a circle for their mean."""
+    keys_by_label = {
+        "f-multi with --refit": "refit f-multi",
+        "VLM alone": f"{vlm} vlm",
+        **{hybrid: f"{vlm} {hybrid}+guess" for hybrid in HYBRIDS},
+        "f-fused": f"{vlm} f-fused",
+    }
+    for label, key in keys_by_label.items():
+        sent = measured[f"{key} sent"]
+        f1 = measured[f"{key} f1"]
+        (dots,) = axes.plot(100 * sent, f1, ".", alpha=0.3)
+        color = dots.get_color()
+        axes.plot(100 * sent.mean(), f1.mean(), "o", color=color, mec="k", ms=8, label=label)
+    axes.plot(51.4, 0.503, "k*", markersize=11, label="the paper's f-hybrid, on pixels")
+
+
+def save_figure(measured: StudyMetrics) -> None:
     figure = Figure((9.5, 3.9), layout="constrained")
     titles = {
         VLMS[0]: f"{VLMS[0]}, shown each incident cut out",
         VLMS[-1]: f"{VLMS[-1]}, shown whole videos",
     }
-    for axes, vlm in zip(figure.subplots(1, 2, sharey=True), titles, strict=True):
-        points = {"f-multi with --refit": "refit f-multi", "VLM alone": f"{vlm} vlm"}
-        for label, key in (
-            points
-            | {name: f"{vlm} {name}+guess" for name in HYBRIDS}
-            | {"f-fused": f"{vlm} f-fused"}
-        ).items():
-            sent, f1 = found[f"{key} sent"], found[f"{key} f1"]
-            (dots,) = axes.plot(100 * sent, f1, ".", alpha=0.3)
-            axes.plot(
-                100 * sent.mean(),
-                f1.mean(),
-                "o",
-                color=dots.get_color(),
-                mec="k",
-                ms=8,
-                label=label,
-            )
-        axes.plot(51.4, 0.503, "k*", markersize=11, label="the paper's f-hybrid, on pixels")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, vlm in zip(panels, titles, strict=True):
+        plot_panel(axes, measured, vlm)
         axes.set(title=titles[vlm], xlabel="test videos sent, %", ylim=(0.43, 0.68))
-    figure.axes[0].set_ylabel("F1-macro, five classes")
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=7, fontsize=8
-    )
+    panels[0].set_ylabel("F1-macro, five classes")
+    handles, labels = panels[-1].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=7, fontsize=8)
     figure.suptitle(
         f"UCF-Crime's test split, gates on I3D features: {len(DRAWS)} draws and their mean"
     )
     figure.savefig(ROOT / "docs/hybrids.png", dpi=110)
 
 
-def study(root, answers):
-    draws = in_parallel(one_draw, [(root, answers, seed) for seed in DRAWS])
+def study(root: Path, answers: Path) -> None:
+    draws = run_in_parallel(measure_draw, [(root, answers, seed) for seed in DRAWS])
     (OUT / "figures.json").write_text(json.dumps(draws))
-    found = {key: np.array([draw[key] for draw in draws]) for key in draws[0]}
-    rows = [
-        [key, values.mean(), values.std(ddof=1), np.median(values), values.min(), values.max()]
-        for key, values in found.items()
-        if key.endswith(("f1", "auc", "sent"))
-        and key.split()[0] not in VLMS
-        and " site-" not in key
-    ]
-    table(["figure", "mean", "sd", "median", "least", "most"], rows)
-    systems = ["vlm", *HYBRIDS, *(f"{name}+guess" for name in HYBRIDS), "f-multi", "f-fused"]
-
-    def cell(key):
-        return f"{found[key].mean():.3f} ± {found[key].std(ddof=1):.3f}"
-
-    rows = [
-        [
-            system,
-            f"{found[f'{VLMS[0]} {system} sent'].mean():.0%}",
-            *(cell(f"{vlm} {system} f1") for vlm in VLMS),
-        ]
-        for system in systems
-    ]
-    missing = [f"{found[f'{vlm} f-hybrid no_label'].mean():.0f}" for vlm in VLMS]
+    measured = {key: np.array([draw[key] for draw in draws]) for key in draws[0]}
+    print_systems_without_vlm(measured)
     print()
-    table(["F1-macro", "sent", *VLMS], [*rows, ["f-hybrid's videos with no class", "", *missing]])
-    rows = [[f"{a} - {b}", *(difference(found, vlm, a, b) for vlm in VLMS)] for a, b in DIFFERENCES]
+    print_systems_with_vlm(measured)
     print()
-    table(["paired difference", *VLMS], rows)
-    always_normal = 2 * 150 / (290 + 150) / 5
-    print(f"\n{np.sum(found['local f-multi f1'] < always_normal)} draws fall below always normal")
-    draw_figure(found)
+    print_differences(measured)
+    collapsed = np.sum(measured["local f-multi f1"] < ALWAYS_NORMAL_F1)
+    print(f"\n{collapsed} draws fall below always normal")
+    save_figure(measured)
 
 
 if __name__ == "__main__":
-    if (*sys.argv[1:2], len(sys.argv)) not in [("settings", 3), ("study", 4)]:
-        sys.exit(__doc__)
-    {"settings": settings, "study": study}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    match sys.argv[1:]:
+        case ["settings", root]:
+            compare_settings(Path(root))
+        case ["study", root, answers]:
+            study(Path(root), Path(answers))
+        case _:
+            sys.exit(__doc__)
