@@ -1,5 +1,6 @@
-"""LiteCNN3D as one would write it straight from the paper: the baseline for speed, and the
-reference in tests.
+"""LiteCNN3D, written in the usual way straight from the paper.
+
+It is the baseline for speed, and the reference in the tests.
 """
 
 import torch
@@ -20,21 +21,21 @@ def network(classes: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), *head)
 
 
-def to_input(
-    clips: torch.Tensor, size: int = 112
-) -> torch.Tensor:  # (B, T, 64, 64, 3) uint8 -> (B, 3, T, size, size)
-    frames = nn.functional.interpolate(
-        clips.flatten(0, 1).permute(0, 3, 1, 2) / 127.5 - 1, size, mode="bilinear"
-    )
+def to_input(clips: torch.Tensor, size: int = 112) -> torch.Tensor:
+    """(B, T, 64, 64, 3) uint8 -> (B, 3, T, size, size) from -1 to 1."""
+    frames = clips.flatten(0, 1).permute(0, 3, 1, 2) / 127.5 - 1  # (B * T, 3, 64, 64)
+    frames = nn.functional.interpolate(frames, size, mode="bilinear")
     return frames.unflatten(0, clips.shape[:2]).transpose(1, 2).contiguous()
 
 
 def step(
     model: nn.Module, adam: torch.optim.Adam, x: torch.Tensor, anomalous: torch.Tensor
 ) -> float:
+    """Train on one batch, and return its loss."""
     adam.zero_grad()
-    z = model(x)
-    loss = nn.functional.binary_cross_entropy_with_logits(z[:, 0] - z[:, 1], anomalous)
+    logits = model(x)
+    log_odds = logits[:, 0] - logits[:, 1]
+    loss = nn.functional.binary_cross_entropy_with_logits(log_odds, anomalous)
     loss.backward()
     adam.step()
     return loss.item()
