@@ -1,10 +1,12 @@
-"""The paper's systems on all of UCF-Crime, with a small head on I3D features for LiteCNN3D.
+"""Run the paper's systems on all of UCF-Crime, with a small classifier in place of LiteCNN3D.
+
+The classifier reads features that the pretrained video network I3D has computed.
 
     git clone https://github.com/annakosovskaya/crime_detection
     python examples/features.py crime_detection/UCF-Crime --out runs/features --refit
 
 With --answers, a VLM's recorded answers are the second stage, and all seven systems run.
-It also shows how to bring your own model and data: make `Video`s and a network, and call `compare`.
+This file also shows how to bring your own model and data: make `Video`s and a network, and call `compare`.
 """
 
 import argparse
@@ -33,17 +35,20 @@ from fedgate.runtime.settings import configure
 from fedgate.runtime.storage import read_text
 from fedgate.systems import Answer, SecondStage
 
-SEGMENTS, WIDTH, FPS = 32, 1024, 30
-TRAINING_VIDEOS = [70, 401, 212, 127, 800]
-# A clip is one of a video's segments. The rest was chosen on videos set aside from the training split.
-SETTINGS = {"frames": 1, "stride": 1, "batch": 32, "lr": 3e-4, "validation": 0.1}
+SEGMENTS = 32  # Each video is cut into this many equal parts, with a feature vector for each.
+WIDTH = 1024  # the length of a feature vector
+FPS = 30
+TRAINING_VIDEOS = [70, 401, 212, 127, 800]  # of each class, from the paper's Table I
+# A clip is one segment. The other values were chosen on videos set aside from the training split.
+SETTINGS: dict[str, Any] = {"frames": 1, "stride": 1, "batch": 32, "lr": 3e-4, "validation": 0.1}
+MACHINE: dict[str, Any] = {"device": "cpu", "precision": "float32", "threads": 1}
+# These flags of fedgate.py also work here.
 FLAGS = """systems draws seed clients alpha validation rounds epochs batch lr lr_min smoothing class_weights
 refit platt threshold temperature p_low h_low max_miss segment vlm_clears"""
-MACHINE = {"device": "cpu", "precision": "float32", "threads": 1}
 
 
 class HeadOnI3DFeatures(nn.Module):
-    """The paper's head, on 1024 features instead of LiteCNN3D's 256."""
+    """The paper's classification head, on 1024 features instead of LiteCNN3D's 256."""
 
     def __init__(self, classes: int) -> None:
         super().__init__()
@@ -56,20 +61,22 @@ class HeadOnI3DFeatures(nn.Module):
 
 
 class Annotation(NamedTuple):
-    frames: int
-    events: list[int]  # first and last frame of each, counted from 1
+    frames: int  # the length of the video
+    incidents: list[tuple[int, int]]  # the first and last frame of each, counted from 1
 
 
 def read_annotations(root: Path) -> dict[str, Annotation]:
-    """The official test videos. Lines are `path|frames|[first, last, ...]` or `path frames -1`."""
+    """Read the official test lists. A line is `path|frames|[first, last, ...]` or `path frames -1`."""
     annotations = {}
     for file in (root / "test_anomalyv2.txt", root / "test_normalv2.txt"):
         for line in filter(str.strip, read_text(file).splitlines()):
             match = re.fullmatch(r"\S*/(\w+)\.mp4[| ](\d+)(?:\|\[([\d, ]+)\]| -1)", line.strip())
-            events = [int(number) for number in re.findall(r"\d+", match[3] or "")] if match else []
-            if not match or len(events) % 2:
+            bounds = [int(number) for number in re.findall(r"\d+", match[3] or "")] if match else []
+            if not match or len(bounds) % 2:
                 raise Refusal(f"{file} has the odd line {line[:80]!r}: clone the repository again")
-            annotations[match[1]] = Annotation(int(match[2]), events)
+            name, frames = match[1], int(match[2])
+            incidents = list(zip(bounds[::2], bounds[1::2], strict=True))
+            annotations[name] = Annotation(frames, incidents)
     return annotations
 
 
@@ -90,7 +97,7 @@ def read_features(file: Path) -> np.ndarray:  # (32, 1024), each row of unit len
 def read_videos(
     root: Path, annotations: dict[str, Annotation], recipe: Recipe
 ) -> tuple[list[Video], list[Video]]:
-    """The training and the test videos."""
+    """Return the training and the test videos, with features standardized on the training videos."""
     files = {file.name.split(".")[0]: file for file in root.glob("all_rgbs/*/[!.]*.npy")}
     missing = annotations.keys() - files.keys()
     if missing:
@@ -98,81 +105,99 @@ def read_videos(
             f"{root / 'all_rgbs'} lacks {min(missing)}.mp4.npy: clone the repository again"
         )
     features = {name: read_features(files[name]) for name in sorted(files)}
-    training = np.concatenate([features[name] for name in features if name not in annotations])
-    mean, deviation = training.mean(0), training.std(0) + 1e-6
+    train_names = [name for name in features if name not in annotations]
+    test_names = [name for name in features if name in annotations]
+    train_features = np.concatenate([features[name] for name in train_names])
+    mean = train_features.mean(0)
+    deviation = train_features.std(0) + 1e-6
 
-    def video(name: str) -> Video:
+    def make_video(name: str) -> Video:
         category = files[name].parent.name.replace("Normal_Videos_event", "NormalVideos")
         label = class_of(category, recipe.folders)
         if label is None:
             raise Refusal(f"{files[name]} is in no category of UCF-Crime: remove it")
-        rows = (features[name] - mean) / deviation
-        seconds = annotations[name].frames / FPS if name in annotations else SEGMENTS
-        digest = hashlib.sha256(rows).hexdigest()
+        standardized = (features[name] - mean) / deviation
+        # Only a test video's length is known. A training video counts one second a segment.
+        duration = annotations[name].frames / FPS if name in annotations else SEGMENTS
         return Video(
             name,
             label,
-            lambda: rows,
-            lambda row: row / SEGMENTS * seconds,
-            digest,
-            str(files[name]),
+            frames=lambda: standardized,
+            seconds=lambda segment: segment / SEGMENTS * duration,
+            digest=hashlib.sha256(standardized).hexdigest(),
+            path=str(files[name]),
         )
 
-    train = [video(name) for name in features if name not in annotations]
-    return train, [video(name) for name in features if name in annotations]
+    return [make_video(name) for name in train_names], [make_video(name) for name in test_names]
 
 
 def frame_auc(
     test: list[Video], annotations: dict[str, Annotation], log_odds: list[np.ndarray]
 ) -> float:
-    """The field's usual figure: over all frames of all test videos, each with its segment's score."""
-    is_anomalous, scores = [], []
-    for video, windows in zip(test, log_odds, strict=True):
-        frames, events = annotations[video.name]
-        labels = np.zeros(frames, bool)
-        for first, last in zip(events[::2], events[1::2], strict=True):
-            labels[first - 1 : last] = True
-        segment = np.arange(frames) * SEGMENTS // frames
-        is_anomalous.append(labels)
-        scores.append(windows[segment])
-    return metrics.auc(np.concatenate(is_anomalous), np.concatenate(scores))
+    """The field's usual metric is the AUC over all test frames. A frame gets its segment's score."""
+    labels, scores = [], []
+    for video, segment_scores in zip(test, log_odds, strict=True):
+        frames, incidents = annotations[video.name]
+        is_anomalous = np.zeros(frames, bool)
+        for first, last in incidents:
+            is_anomalous[first - 1 : last] = True
+        segment_of_frame = np.arange(frames) * SEGMENTS // frames
+        labels.append(is_anomalous)
+        scores.append(segment_scores[segment_of_frame])
+    return metrics.auc(np.concatenate(labels), np.concatenate(scores))
 
 
-def recorded(file: Path, test: list[Video], classes: list[str]) -> SecondStage:
-    """From the columns `video` and `prob_<Class>`. A row of zeros means that the VLM gave no answer."""
+def read_answers(file: Path, test: list[Video], classes: list[str]) -> dict[str, np.ndarray]:
+    """Read each test video's class probabilities, from the columns `video` and `prob_<Class>`.
+
+    A row of zeros means that the VLM gave no answer.
+    """
     columns = {heading.lower(): cells for heading, cells in read_columns(file).items()}
-    rows = {re.sub(r"^.*/|\.mp4$", "", video): row for row, video in enumerate(columns["video"])}
-    missing = [
-        f"the column prob_{name}" for name in classes if f"prob_{name.lower()}" not in columns
-    ]
-    missing += [f"the video {video.name}" for video in test if video.name not in rows]
-    if missing:
-        raise Refusal(f"{file} lacks {missing[0]}: add it")
+    row_of = {re.sub(r"^.*/|\.mp4$", "", path): row for row, path in enumerate(columns["video"])}
+    for name in classes:
+        if f"prob_{name.lower()}" not in columns:
+            raise Refusal(f"{file} lacks the column prob_{name}: add it")
+    for video in test:
+        if video.name not in row_of:
+            raise Refusal(f"{file} lacks the video {video.name}: add it")
 
-    def probability(video: str, name: str) -> float:
-        cell = columns[f"prob_{name.lower()}"][rows[video]]
+    def probability(video: Video, name: str) -> float:
+        cell = columns[f"prob_{name.lower()}"][row_of[video.name]]
         with suppress(ValueError):
-            if 0 <= float(cell.replace(",", ".")) <= 1:
-                return float(cell.replace(",", "."))
-        raise Refusal(f"{file}: prob_{name} of {video} is {cell!r}: give a number from 0 to 1")
+            value = float(cell.replace(",", "."))  # A spreadsheet may write a decimal comma.
+            if 0 <= value <= 1:
+                return value
+        raise Refusal(f"{file}: prob_{name} of {video.name} is {cell!r}: give a number from 0 to 1")
 
-    table = {one.name: np.array([probability(one.name, name) for name in classes]) for one in test}
-    for video, row in table.items():
-        if row.any() and abs(row.sum() - 1) > 0.03:
+    answers = {
+        video.name: np.array([probability(video, name) for name in classes]) for video in test
+    }
+    for video_name, probabilities in answers.items():
+        total = probabilities.sum()
+        if total > 0 and abs(total - 1) > 0.03:
             raise Refusal(
-                f"{file}: the probabilities of {video} sum to {row.sum():.3g}: make that 1"
+                f"{file}: the probabilities of {video_name} sum to {total:.3g}: make that 1"
             )
+    return answers
+
+
+def recorded_vlm(file: Path, test: list[Video], classes: list[str]) -> SecondStage:
+    """Make a second stage that looks its answers up in a file, and so ignores the frames."""
+    answers = read_answers(file, test, classes)
 
     def answer(video: Video, frames: list[int], offers: list[list[str]]) -> Answer:
-        offered = np.array([table[video.name] * np.isin(classes, offer) for offer in offers])
-        total = offered.sum(1, keepdims=True)  # (offers, 1)
-        return Answer(offered / np.where(total > 0, total, 1), bytes_sent=None)
+        # An offer lists the classes that the VLM may choose from. The others get a probability of 0.
+        is_offered = np.array([np.isin(classes, offer) for offer in offers])  # (offers, C)
+        probabilities = np.where(is_offered, answers[video.name], 0)
+        totals = probabilities.sum(1, keepdims=True)
+        return Answer(probabilities / np.where(totals > 0, totals, 1), bytes_sent=None)
 
     return answer
 
 
 def run(root: Path, answers: Path | None = None, **given: Any) -> None:
-    vlm = {"vlm": f"the recorded answers in {answers}" if answers else "none"}
+    """Train and test the systems, and write their report. `given` holds the settings from the flags."""
+    vlm: dict[str, Any] = {"vlm": f"the recorded answers in {answers}" if answers else "none"}
     settings = configure("paper", **SETTINGS | MACHINE | vlm | given)
     annotations = read_annotations(root)
     train, test = read_videos(root, annotations, settings.recipe)
@@ -182,25 +207,28 @@ def run(root: Path, answers: Path | None = None, **given: Any) -> None:
         settings,
         data=f"I3D features in {root}",
         network=HeadOnI3DFeatures,
-        vlm=recorded(answers, test, settings.recipe.classes.names) if answers else None,
-        notes=missing_videos(train, settings.recipe),
+        vlm=recorded_vlm(answers, test, settings.recipe.classes.names) if answers else None,
+        notes=check_class_counts(train, settings.recipe),
         frame_auc=partial(frame_auc, test, annotations),
     )
 
 
-def missing_videos(train: list[Video], recipe: Recipe) -> list[str]:
-    """The repository lists no training videos, so they are counted against the paper's Table I."""
+def check_class_counts(train: list[Video], recipe: Recipe) -> list[str]:
+    """Print and return a note for each class whose number of training videos is not the paper's.
+
+    The repository has no list of its training videos, so only a count can show that some are missing.
+    """
     counts = zip(recipe.classes.names, class_counts(train, 5), TRAINING_VIDEOS, strict=True)
     notes = [
-        f"{name} has {found} training videos, not UCF-Crime's {full}"
-        for name, found, full in counts
-        if found != full
+        f"{name} has {count} training videos, not UCF-Crime's {expected}"
+        for name, count, expected in counts
+        if count != expected
     ]
     print(*notes, sep="\n")
     return notes
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -218,3 +246,7 @@ if __name__ == "__main__":
     processes.tune()
     with command.one_line_errors():
         run(**vars(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()
