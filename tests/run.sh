@@ -12,5 +12,6 @@ package=.mypy_cache/source/fedgate
 rm -rf "$package" && mkdir -p "$package"
 cp -R ./*.py beyond proto footage nodes experiment runtime screening "$package"
 mv "$package/fedgate.py" "$package/__init__.py"
-"$python" -m mypy "$package"
+# In the same run, bench/ and examples/ find `fedgate` in that folder.
+"$python" -m mypy "$package" bench examples
 exec "$python" -m pytest "$@"
