@@ -28,7 +28,7 @@ from fedgate.model import BACKBONE, Network, new_model, weights_of
 from fedgate.nodes.federation import Federation, LocalSites
 from fedgate.nodes.site import Site
 from fedgate.partition import Video
-from fedgate.runtime import models
+from fedgate.runtime import checkpoints
 from fedgate.runtime.settings import Settings
 
 Row = list[str | int | float]  # the cells in one line of a table
@@ -57,7 +57,7 @@ def run_in_parallel(function: Callable[..., Result], jobs: Sequence[tuple]) -> l
 
 def train_federated(
     videos: list[Video], settings: Settings, hardware: Hardware, network: Network = BACKBONE
-) -> tuple[nn.Module, models.Checkpoint]:
+) -> tuple[nn.Module, checkpoints.Checkpoint]:
     """Partition the videos among the sites, and run FedAvg. Return the model and its last checkpoint."""
     recipe, policy, options = settings
     model = new_model(recipe, hardware, network)
@@ -67,7 +67,7 @@ def train_federated(
         for number, site_videos in enumerate(videos_by_site)
     ]
     with TemporaryDirectory() as scratch, redirect_stdout(None):
-        start = models.Checkpoint(weights_of(model), recipe, policy)
+        start = checkpoints.Checkpoint(weights_of(model), recipe, policy)
         federation = Federation(start, Path(scratch, "checkpoint"), LocalSites(sites), model)
         federation.train()
     model.load_state_dict(federation.checkpoint.weights)

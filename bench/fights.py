@@ -36,7 +36,7 @@ from fedgate import gate, metrics
 from fedgate.beyond import conformal
 from fedgate.footage import cache, dataset
 from fedgate.footage.listing import Source
-from fedgate.footage.reader import Reading
+from fedgate.footage.reader import Reader
 from fedgate.partition import Video
 from fedgate.routing import Rules
 from fedgate.runtime import machine
@@ -196,7 +196,7 @@ def measure_draw(bfloat16: bool, seed: int) -> DrawMetrics:
 
     with EmulatedBfloat16() if bfloat16 and not native.bfloat16 else nullcontext():
         model, checkpoint = train_federated(load_videos("train"), settings, hardware)
-    saved = checkpoint.model()
+    saved = checkpoint.finished_model()
     assert saved.rules  # Every gate has rules.
     if not bfloat16:
         (OUT / f"gate-{seed}.safetensors").write_bytes(saved.pack())
@@ -245,8 +245,8 @@ def test_study() -> None:
 
 
 def read_frames(path: Path) -> Frames:
-    shots = Reading(Source(path), FPS).shots()
-    return [np.asarray(shot.picture.resize((WIDTH, HEIGHT))) for shot in shots]
+    sampled = Reader(Source(path), FPS).frames()
+    return [np.asarray(frame.image.resize((WIDTH, HEIGHT))) for frame in sampled]
 
 
 def write_video(path: Path, frames: Iterable[ndarray], fps: int = FPS) -> None:

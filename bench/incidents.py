@@ -1,4 +1,4 @@
-"""Test the second stage alone, zero-shot among the four incident classes. Prints a Markdown table.
+"""Test the second stage alone, zero-frame among the four incident classes. Prints a Markdown table.
 
 python bench/incidents.py captions DIR      compare captions for SigLIP 2, on DIR/Train
 python bench/incidents.py test DIR VLM...   test each VLM on DIR/Test
@@ -22,14 +22,14 @@ from numpy import ndarray
 from scipy.stats import binomtest
 
 from fedgate import metrics, vlm
+from fedgate.backends.backend import Backend
+from fedgate.backends.local import LocalVLM
+from fedgate.backends.siglip import SigLIP
 from fedgate.config import SMALL_VLM
 from fedgate.experiment import answers
 from fedgate.footage import cache, dataset
 from fedgate.runtime import machine
 from fedgate.runtime.settings import configure
-from fedgate.runtime.vlm_backend import Backend
-from fedgate.runtime.vlm_contrastive import SigLIP
-from fedgate.runtime.vlm_local import LocalVLM
 
 RECIPE, POLICY, _ = configure("paper", vlm_frames=int(os.environ.get("FRAMES", 8)))
 CAPTIONS = [

@@ -13,7 +13,7 @@ import torch
 
 from fedgate import metrics, train
 from fedgate.beyond.precision import CPU
-from fedgate.experiment import deal, synthetic
+from fedgate.experiment import assign_videos, synthetic
 from fedgate.footage import cache, dataset
 from fedgate.partition import Video
 from fedgate.runtime.settings import configure
@@ -28,7 +28,7 @@ def load_scenes() -> tuple[list[Video], list[Video]]:
     """Return the training and the test videos. The first call writes and caches them."""
     folder = synthetic.write(OUT / "scenes", CLASS_COUNTS)
     on_disk = dataset.find_videos(folder, configure("quick").recipe.folders)
-    training, test = deal.train_and_test(on_disk, 0)
+    training, test = assign_videos.train_and_test(on_disk, 0)
     return cache.build(training, 3, OUT / "cache"), cache.build(test, 3, OUT / "cache")
 
 

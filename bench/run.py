@@ -132,7 +132,7 @@ def time_loading(is_fedgate: bool) -> float:
         videos = [cached[i].frames() for i in rng.integers(8, size=4)]
         return clips.random_clips(videos, recipe, rng)
 
-    def clip_from_pngs(video: dataset.Found) -> np.ndarray:
+    def clip_from_pngs(video: dataset.VideoOnDisk) -> np.ndarray:
         start = rng.integers(160)
         names = video.source.images[start : start + 39 : 2]
         return np.stack(
@@ -155,10 +155,10 @@ def time_vlm(is_fedgate: bool) -> float:
     import numpy as np
     import torch
 
+    from fedgate.backends.generative import Generative
+    from fedgate.backends.local import LocalVLM
     from fedgate.experiment import synthetic
     from fedgate.runtime import machine
-    from fedgate.runtime.vlm_generative import Generative
-    from fedgate.runtime.vlm_local import LocalVLM
     from fedgate.vlm import question
 
     _, policy, options = configure("paper")
@@ -229,7 +229,7 @@ def time_screening(path: str, preset: str) -> float:
     from fedgate.beyond.precision import CPU
     from fedgate.model import new_model, weights_of
     from fedgate.routing import Rules
-    from fedgate.runtime.models import SavedModel
+    from fedgate.runtime.weights_file import SavedModel
     from fedgate.screening import run as screening
 
     gate_file = Path("gate.safetensors")

@@ -32,6 +32,7 @@ from fedgate.config import ANOMALY
 from fedgate.experiment import predictions, report, results
 from fedgate.partition import Video
 from fedgate.runtime.settings import Settings, configure
+from fedgate.systems import Predictions
 
 OUT = Path("runs/ucf")
 CLASSES = 5
@@ -129,13 +130,13 @@ def flags_by_variant(answers: Path) -> dict[str, Flags]:
     return variants
 
 
-def with_guesses(hybrid: predictions.Table) -> predictions.Table:
+def with_guesses(hybrid: Predictions) -> Predictions:
     """The paper's hybrid must name an anomaly. Where the VLM named none, guess the commonest."""
     is_missing = hybrid.predicted == metrics.NO_LABEL
     return replace(hybrid, predicted=np.where(is_missing, COMMONEST_ANOMALY, hybrid.predicted))
 
 
-def read_predictions(out: Path) -> dict[str, predictions.Table]:
+def read_predictions(out: Path) -> dict[str, Predictions]:
     """Read each system's predictions. A hybrid appears a second time, as `<name>+guess`."""
     tables = {}
     for file in (out / "predictions").iterdir():
@@ -146,7 +147,7 @@ def read_predictions(out: Path) -> dict[str, predictions.Table]:
     return tables
 
 
-def bootstrap_f1(table: predictions.Table) -> list[float]:
+def bootstrap_f1(table: Predictions) -> list[float]:
     """The F1-macro on each resample of the test videos."""
     resamples = results.resamples(len(table.label))
     return [
@@ -158,7 +159,7 @@ def read_metrics(out: Path, variant: str) -> DrawMetrics:
     """Read the metrics of the variant that last ran in this folder."""
     measured: DrawMetrics = {}
     for system, table in read_predictions(out).items():
-        for metric, value in table.headline().items():
+        for metric, value in results.headline(table).items():
             measured[f"{variant} {system} {metric}"] = value
         measured[f"{variant} {system} no_label"] = int(np.sum(table.predicted == metrics.NO_LABEL))
         if variant in VLMS:

@@ -29,8 +29,9 @@ from fedgate.footage import cache, dataset, names
 from fedgate.model import Weights, new_model
 from fedgate.nodes.site import Site
 from fedgate.runtime import storage
-from fedgate.runtime.models import Checkpoint, Validated
+from fedgate.runtime.checkpoints import Checkpoint
 from fedgate.runtime.settings import configure
+from fedgate.runtime.site_records import ValidationScore
 
 
 def as_weights(parameters: NDArrays, template: Weights) -> Weights:
@@ -57,15 +58,17 @@ class Client(flwr.client.NumPyClient):
         self.all_counts = args.counts
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Metrics]:
-        weights = as_weights(parameters, self.site.model.state_dict())
+        weights = as_weights(parameters, self.site.global_model.state_dict())
         round_ = int(config["round"])
         update = fedavg.local_update(self.site.trainer, round_, weights, self.all_counts)
         return as_parameters(update.weights), update.examples, {}
 
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Metrics]:
         """After the last round, send the validation videos' scores, which set the gate's thresholds."""
-        self.site.model.load_state_dict(as_weights(parameters, self.site.model.state_dict()))
-        videos = self.site.validate() if config["is_last"] else []
+        self.site.global_model.load_state_dict(
+            as_weights(parameters, self.site.global_model.state_dict())
+        )
+        videos = self.site.validation_scores() if config["is_last"] else []
         rows = [(video.anomalous, video.mean, video.highest) for video in videos]
         # Flower requires a loss and a number of examples, but this server uses neither.
         return 0.0, 1, {"validation": json.dumps(rows)}
@@ -74,7 +77,7 @@ class Client(flwr.client.NumPyClient):
 def serve(args: argparse.Namespace, recipe: Recipe) -> None:
     """Run the rounds with Flower's FedAvg, and write the gate."""
     weights = new_model(recipe, CPU).state_dict()
-    validation: list[Validated] = []
+    validation: list[ValidationScore] = []
 
     def after_round(number: int, parameters: NDArrays, config: Config) -> None:
         print(f"round {number}/{recipe.rounds}", flush=True)
@@ -83,7 +86,7 @@ def serve(args: argparse.Namespace, recipe: Recipe) -> None:
     def after_validation(replies: list[tuple[int, Metrics]]) -> Metrics:
         for _, metrics in replies:
             rows = json.loads(str(metrics["validation"]))
-            validation.extend(Validated(*row) for row in rows)
+            validation.extend(ValidationScore(*row) for row in rows)
         return {}
 
     strategy = flwr.server.strategy.FedAvg(
@@ -101,7 +104,7 @@ def serve(args: argparse.Namespace, recipe: Recipe) -> None:
         server_address=f"127.0.0.1:{args.port}", config=config, strategy=strategy
     )
     finished = Checkpoint(weights, recipe, configure(args.preset).policy, validation=validation)
-    storage.write(args.out, finished.model().pack())
+    storage.write(args.out, finished.finished_model().pack())
 
 
 def main() -> None:

@@ -202,7 +202,9 @@ def worst_mistakes(name: str, system: Predictions) -> list[str]:
     is_kept = system.predicted == system.classes.normal
     score = 1 - system.scores[:, -1]
     misses = sorted(np.flatnonzero(~is_normal & is_kept).tolist(), key=score.item)
-    false_alarms = sorted(np.flatnonzero(is_normal & ~is_kept).tolist(), key=score.item, reverse=True)
+    false_alarms = sorted(
+        np.flatnonzero(is_normal & ~is_kept).tolist(), key=score.item, reverse=True
+    )
 
     def row(i: int) -> list[str]:
         details = [

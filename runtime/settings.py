@@ -25,7 +25,8 @@ class Options:
     cache: Path = setting(Path("fedgate-cache"), "the folder for decoded frames", roles="all client")
     device: str = setting("auto", "cpu, cuda, cuda:N, mps or auto", roles="all server client screen")
     precision: str = setting(
-        "auto", "auto uses bfloat16 where the hardware has it", of=("auto", "float32"), roles="all server client screen"
+        "auto", "auto uses bfloat16 where the hardware has it", of=("auto", "float32"),
+        roles="all server client screen"
     )
     threads: int | None = setting(None, "CPU threads", within=(1, 1024), roles="all server client screen")
     vlm: str = setting("Qwen/Qwen3-VL-8B-Instruct", "a Hugging Face name, a folder, a server's URL or none")
@@ -33,7 +34,7 @@ class Options:
     model: Path | None = setting(None, "use this saved gate: no training, and no server", roles="all screen")
     # The experiment.
     systems: str = setting(",".join(SYSTEMS), "the systems to run; also f-fused and alone", roles="all")
-    alpha: float = setting(ALPHA, "concentration of the Dirichlet partition", within=(0.001, 1e6), roles="all")
+    alpha: float = setting(ALPHA, "the Dirichlet partition's alpha", within=(0.001, 1e6), roles="all")
     sites: Path | None = setting(None, "a folder of site-<n>.txt, to use as the partition", roles="all")
     draws: int = setting(1, "run each federated system with this many seeds", within=(1, 1000), roles="all")
     in_process: bool = setting(False, "federate inside this process, not over gRPC", roles="all")

@@ -10,7 +10,7 @@ cd "$root"
 # mypy needs the package as it is installed: a folder, with fedgate.py as its __init__.py.
 package=.mypy_cache/source/fedgate
 rm -rf "$package" && mkdir -p "$package"
-cp -R ./*.py beyond proto footage nodes experiment runtime screening "$package"
+cp -R ./*.py backends beyond proto footage nodes experiment runtime screening "$package"
 mv "$package/fedgate.py" "$package/__init__.py"
 # In the same run, bench/ and examples/ find `fedgate` in that folder.
 "$python" -m mypy "$package" bench examples
