@@ -8,6 +8,7 @@ from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from torch.optim import Adam
 
 from .. import train
@@ -44,25 +45,29 @@ class Training:
 
     @property
     def given_folder(self) -> Path | None:
-        """Where --trained has this model, if that flag is used."""
+        """The folder of this model, if the user trained it elsewhere and gave it with --trained."""
         trained = self.settings.options.trained
         return trained / self.recipe.task if trained and self.is_federated else None
 
     @cached_property
     def folder(self) -> Path:
         options = self.settings.options
-        network = self.network(2)
+        network = self.network(2)  # a sample with two classes, whose layers go into the hash
         origin = storage.fingerprint(  # all that the weights depend on
-            asdict(self.recipe) | {"segment": None},  # only screening uses --segment
+            asdict(self.recipe) | {"segment": None},  # --segment changes only the thresholds
             [site.declaration.data for site in self.sites],
             options.precision,
             str(network),
-            provenance.code_hash(provenance.WEIGHTS, "__main__", type(network).__module__),
+            # The user's script and the network's module may hold training code too.
+            provenance.code_hash(provenance.TRAINING_FILES, "__main__", type(network).__module__),
         )
         return self.given_folder or options.out / "models" / f"{self.name}-{origin[:12]}"
 
     def trained(self) -> Checkpoint | None:
-        """Its checkpoint, if that has all rounds. One from --trained must match this run."""
+        """Its checkpoint, if all rounds are done. Validation or --refit may still remain to be done.
+
+        A checkpoint from --trained must have those done too, and must match this run.
+        """
         file = self.folder / CHECKPOINT_FILE
         stored = checkpoints.read_checkpoint(file) if file.exists() else None
         stored = stored and stored.with_policy(self.settings.policy, self.recipe.segment)
@@ -75,9 +80,10 @@ class Training:
             )
         require_same(self.folder, asdict(stored.recipe), asdict(self.recipe))
         for number, site in enumerate(self.sites):
-            then = stored.sites.get(number, Declaration([], ""))
-            now = site.declaration
-            if then.data != now.data and (then.is_from_this_release or then.counts != now.counts):
+            old, new = stored.sites.get(number, Declaration([], "")), site.declaration
+            # An earlier release may hash the same videos differently, so there only the counts tell.
+            has_other_counts = old.counts != new.counts
+            if has_other_counts or (old.is_from_this_release and old.data != new.data):
                 raise Refusal(
                     f"{file} was trained on other videos:"
                     " give the same --data and --alpha as you gave partition.py"
@@ -113,9 +119,9 @@ class Training:
         file = self.folder / CHECKPOINT_FILE
         start = checkpoints.resume(file, pooled.model, recipe, policy)
         federation = Federation(start, file, LocalSites(sites), pooled.model)
-        if not self.is_federated:
+        if not self.is_federated:  # it borrows the federation's checkpoints and validation
             federation.save_each(centralized_rounds(pooled, federation, sites))
-        federation.train()  # after centralized rounds, only validation is left
+        federation.train()  # runs any rounds that are left, and then validates
 
     def pooled_trainer(self) -> train.Trainer:
         """For the training videos of all sites together."""
@@ -133,11 +139,12 @@ def centralized_rounds(
     adam = train.new_optimizer(pooled.model)
     pooled.model.load_state_dict(start.weights)
     load_adam_state(adam, start.state)
-    videos = sum(len(site.data.validation) for site in sites) or math.nan
+    video_count = sum(len(site.data.validation) for site in sites)
     for loss in train.centralized(pooled, adam, start.rounds_left):
         for site in sites:
             site.global_model.load_state_dict(federation.checkpoint.weights)  # as the round began
-        federation.validation_loss = sum(site.validation_loss() for site in sites) / videos
+        total = sum(site.validation_loss() for site in sites)
+        federation.validation_loss = total / video_count if video_count else math.nan
         by_parameter = adam.state_dict()["state"]
         state = {
             f"{number}/{key}": tensor
@@ -153,8 +160,8 @@ def load_adam_state(adam: Adam, state: Weights) -> None:
     for name, tensor in state.items():
         number, key = name.split("/")
         parameter = adam.param_groups[0]["params"][int(number)]
-        if tensor.shape == parameter.shape:  # fused Adam needs the parameter's own memory layout
-            tensor = parameter.detach().clone().copy_(tensor)
+        if key != "step":  # fused Adam needs each moment in its parameter's memory layout
+            tensor = torch.empty_like(parameter).copy_(tensor)
         state_dict["state"].setdefault(int(number), {})[key] = tensor
     adam.load_state_dict(state_dict)
 

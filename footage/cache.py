@@ -26,8 +26,8 @@ from .listing import Source
 from .names import VideoOnDisk
 from .reader import SIDE, Reader
 
-# Large frames are first scaled to MAX_VLM_SIZE, so that setting changes the pixels too.
-CODE = provenance.code_hash(provenance.FRAMES), MAX_VLM_SIZE
+# What the pixels depend on besides the video: the code, and the size that large frames are first scaled to.
+DECODER_VERSION = provenance.code_hash(provenance.DECODING_FILES), MAX_VLM_SIZE
 DAY = 24 * 3600
 
 
@@ -40,7 +40,7 @@ class Trailer(NamedTuple):
 
 
 def file_name(source: Source, fps: float) -> str:
-    return f"{storage.fingerprint(os.path.abspath(source.path), source.stats(), fps, CODE)}.u8"
+    return f"{storage.fingerprint(os.path.abspath(source.path), source.stats(), fps, DECODER_VERSION)}.u8"
 
 
 def decode(source: Source, fps: float, file: Path) -> Trailer:
@@ -51,16 +51,16 @@ def decode(source: Source, fps: float, file: Path) -> Trailer:
         for frame in reader.frames():
             out.write(frame.pixels.tobytes() * frame.repeats)
             digest.update(frame.pixels.tobytes() * frame.repeats)
-        if coverage.is_transient:
+        if coverage.is_machine_fault:
             raise Refusal(f"cannot read {source.path} ({coverage.error}): fix that, and run again")
-        if coverage.coverage_error():
-            raise ValueError(f"cannot read {source.path}: {coverage.coverage_error()}")
-        unseen = f"{total_seconds(coverage.unseen):.1f} s of it are lost or damaged"
+        if coverage.unusable_because():
+            raise ValueError(f"cannot read {source.path}: {coverage.unusable_because()}")
+        damage = f"{total_seconds(coverage.unseen):.1f} s of it are lost or damaged"
         trailer = Trailer(
             frames=out.tell() // (SIDE * SIDE * 3),
             digest=digest.hexdigest(),
             gaps=coverage.gaps,
-            warning=coverage.warning or (unseen if coverage.unseen else ""),
+            warning=coverage.warning or (damage if coverage.unseen else ""),
             origin=(os.path.abspath(source.path), source.images, fps),
         )
         text = json.dumps(trailer).encode()
@@ -69,7 +69,7 @@ def decode(source: Source, fps: float, file: Path) -> Trailer:
 
 
 def map_frames(file: Path, frames: int) -> np.ndarray:  # (N, 64, 64, 3) uint8
-    # An open map uses a file descriptor, and there are too few for all videos, so none is held open.
+    # Callers map a file again each time they need it. Holding all maps would use up file descriptors.
     return np.asarray(np.memmap(str(file), np.uint8, "r", shape=(frames, SIDE, SIDE, 3)))
 
 
@@ -174,7 +174,7 @@ def build(
                 Video(
                     name=video.name,
                     label=video.label,
-                    unit=video.unit,
+                    unit=video.unit,  # groups videos that a split must not divide
                     frames=partial(load_frames, video.source, fps, file, trailer),
                     seconds=partial(seconds_at, fps=fps, gaps=trailer.gaps),
                     digest=trailer.digest,

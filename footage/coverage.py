@@ -1,6 +1,8 @@
 """How much of a recording was seen. Times are in seconds from its start.
 
-A gap is time for which there are no frames: the recorder paused, or a part of the file is missing.
+- A gap is time without frames, because the recorder paused or a part of the file is missing.
+- Lost time was filmed, but is damaged, missing or blank. A pause is a gap that is not lost.
+- Unseen time is either of these.
 """
 
 from collections.abc import Iterator
@@ -19,9 +21,11 @@ class Coverage:
     seconds: float = 0.0  # up to the end of the latest frame or gap
     gaps: Spans = field(default_factory=list)
     gap_seconds: float = 0.0  # their total length
-    lost: Spans = field(default_factory=list)  # what was filmed, but is damaged, cut off or blank
+    lost: Spans = field(default_factory=list)
     error: str = ""  # why the reading ended early
-    is_transient: bool = False  # the error is the machine's, such as a network share that is down
+    is_machine_fault: bool = (
+        False  # the cause of `error` is not in the file, but a failed disk or share
+    )
     warning: str = ""  # about footage in the file that is not read
 
     def held_until(self, end: float) -> float:
@@ -36,12 +40,16 @@ class Coverage:
         self.gap_seconds += end - start
         self.seconds = end
 
+    def add_lost(self, spans: Spans) -> None:
+        """They are merged with the latest lost span, so that hours of blank frames make one span."""
+        self.lost[-1:] = merge_spans(self.lost[-1:] + spans)
+
     @property
     def unseen(self) -> Spans:
         return merge_spans(self.gaps + self.lost)
 
-    def coverage_error(self) -> str:
-        """Empty if three quarters of what was filmed was seen. A recorder's pauses do not count."""
+    def unusable_because(self) -> str:
+        """Why the recording cannot be used: an error, or over a quarter of it is lost. Empty if it can."""
         seen = max(self.seconds - total_seconds(self.unseen), 0)
         filmed = seen + total_seconds(merge_spans(self.lost))
         if self.error or seen >= 0.75 * filmed - 0.001:

@@ -72,7 +72,7 @@ class Reader:
             self.coverage.error = "a video file needs the video extra: pip install '.[video]'"
         except Exception as error:  # decoders raise many kinds, and no one file may end the run
             self.coverage.error = str(getattr(error, "strerror", None) or error) or repr(error)
-            self.coverage.is_transient = isinstance(error, OSError | MemoryError)
+            self.coverage.is_machine_fault = isinstance(error, OSError | MemoryError)
 
     def sample(self, timed: TimedFrames, to_image: Callable) -> Iterator[Frame]:
         """A frame is on show until the next one begins. The sampling clock stops during a gap."""

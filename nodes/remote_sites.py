@@ -28,7 +28,7 @@ class CheckedReply(NamedTuple):
 
 
 def check_reply(site: int, task: pb.Task, reply: pb.Reply, expected: Weights) -> CheckedReply:
-    """Its numbers must be finite, and its tensors have the names, shapes and types of `expected`."""
+    """Unpack a reply. Refuse it if its tensors differ in form from `expected`, or are not finite."""
 
     def refusal(problem: str) -> Refusal:
         return Refusal(f"{task.title}: the reply of site-{site} has {problem}")
@@ -46,7 +46,8 @@ def check_reply(site: int, task: pb.Task, reply: pb.Reply, expected: Weights) ->
         values = tensor.sqrt() if "running_var" in name else tensor
         if not torch.isfinite(values.sum() + reply.loss):
             raise refusal(f"NaN or infinity in {name} or its loss, perhaps from too high an --lr")
-    if not all(math.isfinite(video.mean + video.highest) for video in reply.validation):
+    scores = [score for video in reply.validation for score in (video.mean, video.highest)]
+    if not all(map(math.isfinite, scores)):
         raise refusal("scores that are not finite")
     return CheckedReply(reply, tensors)
 
@@ -62,8 +63,10 @@ class RemoteSites:
         self.has_begun = bool(declared)  # until training begins, a site's data may change
         self.key_holders: dict[int, str] = {}  # the process that holds each site's key
         self.last_heartbeat = dict.fromkeys(range(recipe.clients), -math.inf)
-        self.first_asked: dict[str, float] = {}  # by each process that waits for a key
-        self.done: set[int] = set()  # the sites for which training is over
+        self.first_asked: dict[
+            str, float
+        ] = {}  # when each process that is not yet admitted first called
+        self.finished_sites: set[int] = set()  # empty until the last round is over
         # The present task.
         self.task = pb.Task()
         self.expected: Weights = {}
@@ -77,7 +80,7 @@ class RemoteSites:
 
     def wait_until_joined(self) -> None:
         with self.changed:
-            self.wait_for(self.declared, "to start")
+            self.wait_for_sites(self.declared, "to start")
             if not self.have_normal_and_anomalous(self.declared):
                 raise Refusal(
                     "the sites together need both normal and anomalous training videos: add some"
@@ -90,31 +93,35 @@ class RemoteSites:
             task.counts[:] = self.counts
             self.task, self.expected, self.replies = task, expected, {}
             self.changed.notify_all()
-            self.wait_for(self.replies, task.title)
+            self.wait_for_sites(self.replies, task.title)
             self.task = pb.Task()
             return dict(sorted(self.replies.items()))
 
-    def wait_for(self, present: Collection[int], title: str) -> None:
-        """Wait until the other threads have put every site into `present`.
+    def wait_for_sites(self, present: Collection[int], title: str) -> None:
+        """Block until gRPC's threads have added every site to `present`.
 
-        After --round-timeout, --min-clients sites are enough. Once training is over, one is enough.
+        After --round-timeout, --min-clients sites are enough. After the last round, the server waits
+        only for sites that missed validation, and goes on as soon as any one of them replies.
         """
         started = time.monotonic()
         timeout = self.options.round_timeout or math.inf
-        while len(present) < (1 if self.done else self.recipe.clients):
+        while len(present) < (1 if self.finished_sites else self.recipe.clients):
             self.while_waiting()
             waited = time.monotonic() - started
-            missing = sorted(self.last_heartbeat.keys() - {*present, *self.done})
+            missing = sorted(self.last_heartbeat.keys() - {*present, *self.finished_sites})
             names = ", ".join(
-                f"site-{site} ({'working' if self.is_alive(site) else 'not connected'})"
+                f"site-{site} ({'working' if self.is_connected(site) else 'not connected'})"
                 for site in missing
             )
             has_enough = len(present) >= (self.options.min_clients or 0)
             if waited > timeout and has_enough and self.have_normal_and_anomalous(present):
                 say(f"{title}: going on without {names} after --round-timeout")
                 break
-            is_unusual = not all(map(self.is_alive, missing)) or waited > 10 + 2 * self.last_wait
-            if missing and is_unusual and self.status != f"{title}: waiting for {names}":
+            # Print who is missing if a site is offline, or this wait is far longer than the last.
+            is_notable = (
+                not all(map(self.is_connected, missing)) or waited > 10 + 2 * self.last_wait
+            )
+            if missing and is_notable and self.status != f"{title}: waiting for {names}":
                 self.status = f"{title}: waiting for {names}"
                 say(self.status)
             self.changed.wait(1)
@@ -124,9 +131,9 @@ class RemoteSites:
     def have_normal_and_anomalous(self, sites: Collection[int]) -> bool:
         """A round without one of the two would teach the model that there are no such videos."""
         counts = total_counts({site: self.declared[site] for site in sites})
-        return 0 < counts[-1] < sum(counts)
+        return 0 < counts[-1] < sum(counts)  # the last class is the normal one
 
-    def is_alive(self, site: int) -> bool:
+    def is_connected(self, site: int) -> bool:
         return time.monotonic() < self.last_heartbeat[site] + wire.HEARTBEAT_TIMEOUT
 
     # gRPC's threads call these, for the sites.
@@ -137,8 +144,10 @@ class RemoteSites:
             time.sleep(1)  # before the site asks again
             return pb.Task(title="waiting to see whether the last process with this key has ended")
         with self.changed:
-            # A server that has just restarted needs a moment to post the task again.
-            self.changed.wait_for(lambda: self.task.id or not reply.task, 1)
+            if (
+                reply.task
+            ):  # a server that has just restarted needs a moment to post that task again
+                self.changed.wait_for(lambda: self.task.id, timeout=1)
             task, expected, replies = self.task, self.expected, self.replies
         if reply.task and reply.task == task.id:
             checked = check_reply(site, task, reply, expected)  # slow, so the lock is not held
@@ -148,8 +157,10 @@ class RemoteSites:
         elif reply.task:
             say(f"site-{site}'s reply is for an earlier task, and is left out")
         with self.changed:
-            self.changed.wait_for(lambda: site in self.done or self.has_task_for(site), 1)
-            if site in self.done:
+            self.changed.wait_for(
+                lambda: site in self.finished_sites or self.has_task_for(site), timeout=1
+            )
+            if site in self.finished_sites:
                 return pb.Task(job=pb.Task.DONE, title="training is over")
             return self.task if self.has_task_for(site) else pb.Task(title=self.status)
 
@@ -157,22 +168,26 @@ class RemoteSites:
         return bool(self.task.id) and site not in self.replies
 
     def admit(self, site: int, join: pb.Join) -> bool:
-        """Let a new process act as this site. False while the previous one may still be alive."""
+        """Let a new process act as this site. Returns False if it must wait and ask again."""
         videos = sum(join.counts)
-        if len(join.counts) != len(self.recipe.outputs) or not 1 <= videos <= wire.MAX_VIDEOS:
+        classes = len(self.recipe.outputs)
+        if len(join.counts) != classes or not 1 <= videos <= wire.MAX_VIDEOS:
             raise Refusal(
-                f"it declares {videos} training videos, and the limit is 1 to {wire.MAX_VIDEOS}"
+                f"it declares {videos} training videos in {len(join.counts)} classes,"
+                f" and the limit is 1 to {wire.MAX_VIDEOS} videos in {classes} classes"
             )
         anomalies = [digest[:16] for digest in join.anomalies]
         declaration = Declaration(list(join.counts), join.data[:64], anomalies)
         with self.changed:
             earlier = self.declared.get(site, declaration)
+            # A hash that an earlier release stored may differ even though the videos are the same.
             if self.has_begun and earlier.is_from_this_release and earlier != declaration:
                 raise Refusal(
                     "its data has changed since it joined: restore it, or use another --out"
                 )
-            if self.is_alive(site) and self.key_holders[site] != join.process:
-                # The previous process is alive only if its heartbeats go on while this one waits.
+            if self.is_connected(site) and self.key_holders[site] != join.process:
+                # Another process used this key a moment ago. It may since have been killed, so
+                # refuse this one only if that one still sends heartbeats well after this one asked.
                 asked = self.first_asked.setdefault(join.process, time.monotonic())
                 if self.last_heartbeat[site] < asked + 3 * wire.HEARTBEAT_SECONDS:
                     return False

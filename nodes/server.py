@@ -72,7 +72,7 @@ class Server:
             validation_summary.print_summary(checkpoint, saved.rules)
             self.service.gate = packed
             all_sites = range(checkpoint.recipe.clients)
-            self.sites.done = set(checkpoint.validated_by if saved.rules else all_sites)
+            self.sites.finished_sites = set(checkpoint.validated_by if saved.rules else all_sites)
             say(f"training is over, and the model is in {model_file}: serving until stopped")
             self.federation.validate()  # waits until such a site replies
             self.federation.checkpoint.write(self.federation.checkpoint_file)

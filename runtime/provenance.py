@@ -12,11 +12,11 @@ from .storage import fingerprint
 
 ROOT = Path(__file__).resolve().parent.parent
 # The files that make each result. `code_hash` adds the parts of the method that they import.
-FRAMES = [
+DECODING_FILES = [
     f"footage/{name}.py" for name in ("cache", "coverage", "listing", "reader", "timeline", "video")
 ]
-ANSWERS = ["backends/*.py"]
-WEIGHTS = [
+VLM_FILES = ["backends/*.py"]
+TRAINING_FILES = [
     "config.py",
     "experiment/trainings.py",
     "nodes/client.py",

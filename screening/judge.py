@@ -1,10 +1,9 @@
 """Applies a saved gate to one recording, in one pass that holds only the latest frames in memory.
 
 The gate scores each window of frames. A stretch is --segment consecutive windows, and it is flagged
-if the rule sends their mean. Flagged stretches that touch each other make one event.
+if their mean score reaches the threshold. Flagged stretches that touch each other make one event.
 """
 
-import bisect
 import itertools
 import math
 import os
@@ -22,7 +21,7 @@ from ..beyond import conformal, vlm_sampling
 from ..beyond.speed import SMALL_BATCH
 from ..config import Recipe, Refusal
 from ..footage import listing
-from ..footage.coverage import Spans, merge_spans
+from ..footage.coverage import Spans
 from ..footage.reader import Frame, Reader, with_repeats
 from ..model import for_scoring
 from ..routing import Rules
@@ -51,11 +50,11 @@ class Event:
 
 @dataclass
 class Verdict:
-    score: float = math.nan  # the paper's score, from the mean of all windows
-    highest: float = 0.0  # screening's score: that of the highest stretch
+    score: float = math.nan  # the paper's score, from the mean of all windows; only for information
+    highest: float = 0.0  # the score of the highest stretch, which decides whether to send
     windows: list[tuple[float, float, float]] = field(default_factory=list)  # (start, end, score)
     events: list[Event] = field(default_factory=list)
-    doubt: str = ""  # why the recording may hold more than was seen
+    doubt: str = ""  # why much of the recording could not be seen, if that is so
     unseen: Spans = field(default_factory=list)
 
     @property
@@ -70,10 +69,11 @@ SaveFrames = Callable[[list[Frame]], None]  # is given each event's chosen frame
 class Gate:
     def __init__(self, file: Path, options: Options) -> None:
         packed = file.read_bytes()
-        saved, self.rules = weights_file.unpack_gate(packed, file)
-        self.recipe, self.policy = saved.recipe, saved.policy
+        saved, self.rules = weights_file.unpack_gate(packed, file)  # the thresholds of every rule
+        self.recipe = saved.recipe  # how frames become the model's input
+        self.policy = saved.policy  # what the VLM is shown
         self.hardware = machine.hardware(options)
-        self.rule = options.rule
+        self.rule = options.rule  # the name of the rule that is used
         if not self.rules.has(self.rule):
             raise site_records.missing_threshold_error(self.rule, self.policy)
         self.model = for_scoring(saved.restore(self.hardware))
@@ -103,18 +103,19 @@ class Gate:
         flagged = self.flagged_stretches(self.scored_windows(reader, verdict), verdict)
         for _, group in itertools.groupby(flagged, lambda pair: pair[0]):  # by the event's number
             verdict.events.append(self.event((stretch for _, stretch in group), save_frames))
-        verdict.doubt = reader.coverage.coverage_error() or reader.coverage.warning
+        verdict.doubt = reader.coverage.unusable_because() or reader.coverage.warning
         verdict.unseen = reader.coverage.unseen
         return verdict
 
     def scored_windows(self, reader: Reader, verdict: Verdict) -> Iterator[Window]:
-        """This also adds their scores to the verdict, and any blank frames to the coverage."""
-        if self.recipe.motion:  # repeated frames would show this gate a scene where nothing moves
+        """Score each window. Also add the scores to the verdict, and record blank frames as lost."""
+        # A --motion gate sees changes between frames, which a slow camera's repeated frames would hide.
+        if self.recipe.motion:
             all_frames = preprocess.without_repeats(reader.frames())
         else:
             all_frames = with_repeats(reader.frames(), self.recipe.fps)
         steps = enumerate(self.frames_by_window(all_frames))
-        length, lost = self.recipe.window, reader.coverage.lost
+        length = self.recipe.window
         total_log_odds = 0.0
         while batch := list(itertools.islice(steps, min(self.recipe.batch, SMALL_BATCH))):
             batch_clips = [clip_of(frames[-length:], self.recipe) for _, frames in batch]
@@ -122,7 +123,7 @@ class Gate:
             for (number, frames), clip, log_odds in scored:
                 is_blank = preprocess.blank_frames(np.stack([frame.pixels for frame in frames]))
                 blank = [(frame.start, frame.end) for frame in itertools.compress(frames, is_blank)]
-                lost[-1:] = merge_spans(lost[-1:] + blank)  # so that a long cover is one span
+                reader.coverage.add_lost(blank)
                 frames = frames[-length:]
                 total_log_odds += log_odds
                 verdict.score = float(self.rules.score(total_log_odds / (number + 1)))
@@ -133,13 +134,15 @@ class Gate:
                 yield Window(number, frames, log_odds, bool(is_blank.all()))
 
     def frames_by_window(self, frames: Iterator[Frame]) -> Iterator[list[Frame]]:
-        """Each window's frames, after any that lie between it and the window before."""
+        """One list for each window, which ends with its frames.
+
+        With a stride, a frame may lie between two windows. The later window's list begins with it.
+        """
         new = list(itertools.islice(frames, self.recipe.window))
         recent: deque[Frame] = deque(maxlen=max(self.recipe.hop, self.recipe.window))
         while new:
-            recent.extend(
-                new
-            )  # at the end these are few, so the last window overlaps the one before
+            # At the video's end, too few new frames remain, and the last window reuses earlier ones.
+            recent.extend(new)
             yield list(recent)
             new = list(itertools.islice(frames, self.recipe.hop))
 
@@ -152,9 +155,9 @@ class Gate:
     def flagged_stretches(
         self, windows: Iterator[Window], verdict: Verdict
     ) -> Iterator[tuple[int, list[Window]]]:
-        """Each stretch that the rule sends, after the number of its event."""
+        """Yields (event number, stretch) for each flagged stretch."""
         event_number = 0
-        last_flagged = -2  # the number of the latest window in a flagged stretch
+        last_flagged = -math.inf  # the number of the latest window in a flagged stretch
         for is_blank, group in itertools.groupby(windows, lambda window: window.is_blank):
             if is_blank:
                 continue
@@ -189,16 +192,19 @@ class Gate:
         frames, log_odds = zip(*by_time.values(), strict=True)
         chosen = vlm.even_frames(len(frames), self.policy)
         if self.policy.vlm_focus:
-            singly = [range(n, n + 1) for n in range(len(frames))]  # each frame has its own score
-            chosen = vlm_sampling.focus(singly, self.rules.score(log_odds), self.policy.vlm_frames)
+            # Prefer frames with high scores. `focus` takes windows, so make one of each frame.
+            windows = [range(n, n + 1) for n in range(len(frames))]
+            chosen = vlm_sampling.focus(windows, self.rules.score(log_odds), self.policy.vlm_frames)
         return [frames[n] for n in chosen]
 
 
 def lowest_score_sent(rules: Rules, rule: str) -> float:
     """Each rule comes down to one threshold on the score, which bisection finds."""
-    millionths = range(-(10**8), 10**8)  # log odds from -100 to 100
-    first = bisect.bisect_left(millionths, True, key=lambda n: bool(rules.sends(rule, n / 1e6)))
-    return round(float(rules.score((millionths.start + first) / 1e6)), 4)
+    low, high = -100.0, 100.0  # log odds that are kept, and that are sent
+    while high - low > 1e-6:
+        middle = (low + high) / 2
+        low, high = (low, middle) if rules.sends(rule, middle) else (middle, high)
+    return round(float(rules.score(high)), 4)
 
 
 def mean_log_odds(stretch: list[Window]) -> float:

@@ -96,7 +96,7 @@ class Screener:
         reader = self.gate.reader(recording.source, self.source_fps, recording.stats)
         if not self.cached_status(recording):
             self.log_verdict(recording, self.screen(reader, recording.size), reader)
-        if not reader.coverage.is_transient:
+        if not reader.coverage.is_machine_fault:
             recording.screened_by, recording.due_at = self.gate.id, 0.0
 
     def screen(self, reader: Reader, max_bytes: int) -> Verdict:
@@ -116,7 +116,7 @@ class Screener:
         events = [asdict(event) for event in verdict.events]
         line = self.log_key(recording) | {"score": verdict.highest, "bytes_sent": 0}
         line |= {"segments": events, "unseen": verdict.unseen, "doubt": verdict.doubt}
-        if reader.coverage.is_transient:
+        if reader.coverage.is_machine_fault:
             # Only a part was read. Under another stamp, this verdict is not reused for the whole.
             line["stamp"] = storage.fingerprint(recording.stats, len(verdict.windows))
         if not events:
