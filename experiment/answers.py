@@ -1,6 +1,7 @@
 """The VLM as an experiment uses it: it is tested before training, and its answers are cached.
 
-A busy server is waited for. Any other fault stops the run, and is never scored as a wrong label.
+If the VLM's server is busy, the request is tried again. Any other fault stops the run, so it is never
+scored as a wrong label.
 """
 
 import hashlib
@@ -24,13 +25,12 @@ from ..partition import Video
 from ..runtime import machine, provenance, storage
 from ..runtime.settings import Settings
 from ..systems import Answer
-from ..vlm import Question, Stills
 
 WAITS = [1, 2, 4, 8, 16, 32, 64]  # seconds between tries. Together they outlast a one-minute quota.
 
 
 class CachedVLM:
-    """A `systems.SecondStage` for these videos."""
+    """A `systems.SecondStage` that asks the VLM about these videos, and stores its answers on disk."""
 
     def __init__(self, videos: list[VideoOnDisk], settings: Settings) -> None:
         self.recipe, self.policy, options = settings
@@ -50,16 +50,17 @@ class CachedVLM:
             self.backend.model.waits = waits
 
     def stable_trial_answer(self, identity: str) -> list[float]:
-        """The VLM's answer to the trial question, which tells two models of one name apart.
+        """The VLM's answer to the fixed trial question that `Backend.check` asks.
 
-        Its last digits vary from run to run. So if a stored answer is close, that one is returned.
+        It goes into the cache's keys, to tell apart two models with the same name. Its last digits vary
+        from run to run, so if an earlier run stored a similar answer, that one is returned.
         """
         prefix = f"trial-{storage.fingerprint(identity)}"
-        today = np.log(np.add(self.backend.trial, 1e-6))
+        log_trial = np.log(np.add(self.backend.trial, 1e-6))
         for file in sorted(self.folder.glob(f"{prefix}-*.json")):
             stored = self.load(file.stem)
-            if len(stored) == len(today) and np.allclose(
-                np.log(np.add(stored, 1e-6)), today, atol=0.5
+            if len(stored) == len(log_trial) and np.allclose(
+                np.log(np.add(stored, 1e-6)), log_trial, atol=0.5
             ):
                 return stored
         self.store(f"{prefix}-{storage.fingerprint(self.backend.trial)}", self.backend.trial)
@@ -74,7 +75,7 @@ class CachedVLM:
             raise Refusal(f"{failure}. The same command resumes at {video.name}") from None
         return Answer(probabilities, stills.size, tuple(map(video.seconds, frames)))
 
-    def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
+    def ask(self, stills: vlm.Stills, questions: list[vlm.Question]) -> list[list[float]]:
         """Answers are cached by frames, prompt, model and code, so a rerun asks only what is new."""
         shown = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs], stills.seconds
         names = [storage.fingerprint(*shown, question.text, self.origin) for question in questions]
@@ -96,8 +97,8 @@ class CachedVLM:
         storage.write(self.folder / f"{name}.json", json.dumps(answer))
 
 
-def read_stills(source: Source, fps: float, chosen: Sequence[int], side: int) -> Stills:
-    """The frames with these numbers. They are read from the source, since the cache has only 64x64."""
+def read_stills(source: Source, fps: float, chosen: Sequence[int], side: int) -> vlm.Stills:
+    """Read the chosen frames from the original footage, since the cached frames are only 64x64."""
     reader = Reader(source, fps)
     up_to_last = islice(with_repeats(reader.frames(), fps), chosen[-1] + 1)
     frames = [frame for number, frame in enumerate(up_to_last) if number in chosen]
@@ -105,4 +106,4 @@ def read_stills(source: Source, fps: float, chosen: Sequence[int], side: int) ->
         cause = reader.coverage.error or "it has become shorter since it was scored"
         raise Refusal(f"cannot read {source.path} ({cause}): run this again")
     jpegs = [vlm.as_jpeg(frame.image, side) for frame in frames]
-    return Stills(jpegs, [frame.start - frames[0].start for frame in frames])
+    return vlm.Stills(jpegs, [frame.start - frames[0].start for frame in frames])

@@ -29,7 +29,7 @@ def train_and_test(
 
 
 def draw_partitions(videos: list[V], settings: Settings) -> list[list[list[V]]]:
-    """The partition of each draw. Each draw takes the next seed."""
+    """Partition the videos among the sites --draws times. Draw n uses the seed --seed + n."""
     recipe, _, options = settings
     seeds = range(recipe.seed, recipe.seed + options.draws)
     return [partition.dirichlet(videos, recipe.clients, options.alpha, seed) for seed in seeds]
@@ -38,7 +38,10 @@ def draw_partitions(videos: list[V], settings: Settings) -> list[list[list[V]]]:
 def partitions_and_test(
     videos: list[VideoOnDisk], settings: Settings
 ) -> tuple[list[list[list[VideoOnDisk]]], list[VideoOnDisk]]:
-    """Each draw's partition, and the test videos. --model needs no partition, and --sites gives one."""
+    """Return the partition of each draw, and the test videos.
+
+    With --model nothing is trained, so there are no sites. With --sites, every draw uses the user's lists.
+    """
     recipe, _, options = settings
     if options.model:
         return [[]], [video for video in videos if video.split != "train"]
@@ -59,12 +62,13 @@ def partitions_and_test(
         print(
             f"{len(left_out)} training videos are in no list, and are left out, such as {left_out[0]}"
         )
-    names = {video.name for video in train}
-    sites = [[video for video in site if video.name in names] for site in sites]
+    train_names = {video.name for video in train}
+    sites = [[video for video in site if video.name in train_names] for site in sites]
     return [sites for _ in range(options.draws)], test
 
 
 def read_site_lists(folder: Path, videos: list[VideoOnDisk]) -> list[list[VideoOnDisk]]:
+    # If the folder has no lists, site-0.txt is still tried, so that the error names a missing file.
     files = [folder / f"site-{n}.txt" for n in range(len(list(folder.glob("site-*.txt"))) or 1)]
     sites = [named_in(file, videos) for file in files]
     listed_in: dict[str, Path] = {}

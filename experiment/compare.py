@@ -5,7 +5,6 @@ A draw is one run of the federated systems, with its own seed and so its own par
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 from numpy import ndarray
@@ -27,7 +26,7 @@ Partition = list[list[Video]]  # each site's videos
 
 
 def compare(train: list[Video], test: list[Video], settings: Settings, **more: Any) -> None:
-    """The whole experiment, on videos of your own. `run_systems` explains the other arguments."""
+    """Run the whole experiment on videos of your own. `more` goes to `run_systems`, which explains it."""
     vlm = settings.options.vlm if more.get("vlm") else "none"
     # No other process has these videos, so the sites must run in this one.
     settings = settings._replace(options=replace(settings.options, in_process=True, vlm=vlm))
@@ -43,12 +42,13 @@ def run_systems(
     network: Network = BACKBONE,
     vlm: SecondStage | None = None,
     notes: list[str] | None = None,  # what a reader of the report should know
-    frame_auc: Callable[[list[ndarray]], float] | None = None,  # from each video's log odds
+    # Computes a gate's frame-level AUC from the log odds of each test video's windows.
+    frame_auc: Callable[[list[ndarray]], float] | None = None,
 ) -> None:
     recipe, policy, options = settings
     test = TestSet(test_videos, recipe, policy)
     chosen = choose_systems(options)
-    trainings = plan_trainings(partitions, settings, network)
+    trainings = plan_trainings(chosen, partitions, settings, network)
     info = RunInfo(
         data=data,
         vlm=run_folder.public_name(options.vlm),
@@ -79,23 +79,24 @@ def run_systems(
         for folder, training in by_folder.items()
     }
 
-    files = {}  # the text of each
+    files = {}  # the text of each CSV file, by its path
     if vlm and "vlm" in chosen:
         predictions = systems.standalone_vlm(test, vlm)
         files[SystemDraw(0, "vlm").file("predictions")] = write_predictions.as_csv(
             predictions, test
         )
     for key, training in trainings.items():
+        # The gates of "alone" are named site-<n>-binary, so they are not found in `chosen`.
         task, _, rule = chosen.get(key.system, ADDED_SYSTEMS["alone"])
         model = models[training.folder]
         if not model.rules.has(rule or "fixed"):
             print(f"{key.system} is left out: this gate had too few validation videos for its rule")
             continue
         has_gate = task == "binary"
-        if rule and vlm:
-            predictions = (
-                systems.hybrid(test, model, rule, vlm) if has_gate else fused(test, model, vlm)
-            )
+        if rule and vlm and has_gate:
+            predictions = systems.hybrid(test, model, rule, vlm)
+        elif rule and vlm:
+            predictions = fused(test, model, vlm)
         elif has_gate:
             predictions = systems.binary_cnn(test, model)
         else:
@@ -113,7 +114,7 @@ def run_systems(
 
 
 def choose_systems(options: Options) -> dict[str, System]:
-    """Those in --systems that can run. --model gives only a federated gate."""
+    """The systems in --systems that can run. With --model, only those with a federated gate can."""
     wanted = options.systems.split(",")
     chosen = {
         name: system
@@ -128,40 +129,43 @@ def choose_systems(options: Options) -> dict[str, System]:
 
 
 def plan_trainings(
-    partitions: list[Partition], settings: Settings, network: Network
+    chosen: dict[str, System], partitions: list[Partition], settings: Settings, network: Network
 ) -> dict[SystemDraw, Training]:
     """The training behind each system in each draw. A centralized system has only one draw."""
-    chosen = choose_systems(settings.options)
     trainings = {}
     for draw, sites in enumerate(partitions):
         for system, (task, federated, _) in chosen.items():
             if not task:  # the VLM alone needs no training
                 continue
             recipe = replace(settings.recipe, task=task, seed=settings.recipe.seed + draw)
-            train = partial(Training, settings=settings._replace(recipe=recipe), network=network)
+            draw_settings = settings._replace(recipe=recipe)
             if system == "alone":
                 for number, videos in enumerate(sites):
                     name = f"site-{number}-binary"
-                    trainings[SystemDraw(draw, name)] = train(name, [videos], is_federated=False)
+                    trainings[SystemDraw(draw, name)] = Training(
+                        name, [videos], is_federated=False, settings=draw_settings, network=network
+                    )
             elif federated or draw == 0:
                 name = f"{'f' if federated else 'c'}-{task}"
-                trainings[SystemDraw(draw, system)] = train(name, sites, is_federated=federated)
+                trainings[SystemDraw(draw, system)] = Training(
+                    name, sites, is_federated=federated, settings=draw_settings, network=network
+                )
             if system == "f-hybrid-sensitive" and sites:
                 require_sensitive_rule(trainings[SystemDraw(draw, system)])
     return trainings
 
 
 def require_sensitive_rule(training: Training) -> None:
-    """Whether this rule can be fitted depends only on the labels, so it is checked before training."""
+    """Refuse before training if the sensitive rule can be neither fitted nor taken from the flags."""
     policy, normal = training.settings.policy, training.recipe.classes.normal
-    kinds = {video.label == normal for site in training.sites for video in site.validation}
+    is_normal = [video.label == normal for site in training.sites for video in site.validation]
     is_given = site_records.choose_rules([], policy).has("sensitive")
-    if len(kinds) < 2 and not is_given:
+    if (all(is_normal) or not any(is_normal)) and not is_given:
         raise site_records.missing_threshold_error("sensitive", policy)
 
 
 def train_and_score(training: Training, test_videos: list[Video], info: RunInfo) -> Tested:
-    """This also adds the training's losses to `info`. With --model, there is nothing to train."""
+    """Train the model, or load --model, and score the test videos. A training's losses go into `info`."""
     _, policy, options = training.settings
     if options.model:
         saved, rules = weights_file.unpack_gate(options.model.read_bytes(), options.model)
@@ -175,4 +179,4 @@ def train_and_score(training: Training, test_videos: list[Video], info: RunInfo)
     hardware = machine.hardware(options)
     model = saved.restore(hardware, training.network)
     logits = gate.score_videos(model, test_videos, saved.recipe, hardware)
-    return Tested(logits, saved.rules or Rules(0.5))
+    return Tested(logits, saved.rules or Rules(threshold=0.5))  # a multiclass model has no rules

@@ -11,14 +11,14 @@ from ..systems import Answer, Predictions, SecondStage, Tested, TestSet
 
 
 def fused(test: TestSet, model: Tested, second_stage: SecondStage) -> Predictions:
-    """A video that the multiclass model does not call normal is sent. The two then name its anomaly."""
+    """Send each video that the multiclass model finds anomalous. It and the VLM then name the anomaly."""
     classes = test.recipe.classes
-    alone = systems.multiclass_cnn(test, model)
-    sent = alone.predicted != classes.normal
+    cnn = systems.multiclass_cnn(test, model)
+    sent = cnn.predicted != classes.normal
     answers = [Answer(np.zeros((1, len(classes)))) for _ in sent]
     for i in tqdm(np.flatnonzero(sent), "f-fused", unit="video", delay=1, disable=None):
         chosen = vlm.even_frames(len(test.videos[i].frames()), test.policy)
         answers[i] = second_stage(test.videos[i], chosen, [classes.anomalies])
-    scores = fusion.fuse(alone.scores, np.array([answer.probabilities[0] for answer in answers]))
+    scores = fusion.fuse(cnn.scores, np.array([answer.probabilities[0] for answer in answers]))
     predicted = np.where(sent, scores[:, :-1].argmax(1), classes.normal)
-    return replace(alone, predicted=predicted, sent=sent, scores=scores, answers=answers)
+    return replace(cnn, predicted=predicted, sent=sent, scores=scores, answers=answers)

@@ -18,9 +18,8 @@ from ..runtime.site_records import Declaration
 def run_site(name: str, address: str, options: Options) -> None:
     processes.follow_parent()
     processes.tune()
-    tqdm.set_lock(
-        threading.RLock()
-    )  # its default is a semaphore, which a killed process would leak
+    # tqdm's default lock is a semaphore, which a killed process would leak.
+    tqdm.set_lock(threading.RLock())
     key, videos = options.out / f"keys/{name}.pem", options.out / f"{name}.txt"
     # The server prints the progress, so the sites print only errors.
     with command.one_line_errors(f"{name}: error"), redirect_stdout(None):
@@ -28,7 +27,7 @@ def run_site(name: str, address: str, options: Options) -> None:
 
 
 def federate(settings: Settings, expected: list[Declaration]) -> None:
-    """Train from the lists site-<n>.txt in --out, which becomes the server's folder."""
+    """Train on the lists site-<n>.txt in --out. Each site's data must match its entry in `expected`."""
     server_options = Options(out=settings.options.out, listen="127.0.0.1:0", vlm="none")
     children: list[Any] = []
 
@@ -41,8 +40,9 @@ def federate(settings: Settings, expected: list[Declaration]) -> None:
 
     with Server(settings._replace(options=server_options)) as server, ExitStack() as cleanup:
         for name in (f"site-{n}" for n in range(len(expected))):
-            arguments = name, server.address, settings.options
-            child = processes.training_context().Process(target=run_site, args=arguments, name=name)
+            child = processes.training_context().Process(
+                target=run_site, args=(name, server.address, settings.options), name=name
+            )
             child.start()
             children.append(child)
             cleanup.callback(child.kill)

@@ -22,7 +22,8 @@ RESULTS: dict[str, dict[str, float]] = {
                            "recall_RoadAccidents": 0.739, "recall_NormalVideos": 0.600},
 }
 # fmt: on
-TEST_VIDEOS = ([30, 49, 38, 23, 150], [140, 150])  # from Table I: by class, and as a gate sees them
+# The numbers of test videos in Table I: in the five classes, and in a gate's two.
+TEST_VIDEOS = ([30, 49, 38, 23, 150], [140, 150])
 
 
 def has_its_test_videos(system: Predictions) -> bool:

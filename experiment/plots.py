@@ -14,7 +14,7 @@ from ..systems import Predictions
 from .results import Results, operating_point
 from .run_folder import RunInfo
 
-Curves = dict[str, list[dict[str, float]]]  # of each gate, from `results.trade_off`
+Curves = dict[str, list[dict[str, float]]]  # each gate's operating points, from `results.trade_off`
 
 
 def panels(count: int, width: float = 4.6, height: float = 3.8) -> tuple[Figure, Any]:
@@ -42,6 +42,7 @@ def site_counts(info: RunInfo) -> Figure:
 def training_curves(info: RunInfo) -> Figure:
     """A panel for each task, and a line for each training in each draw."""
     losses = info.validation_losses or info.losses  # a run from before 0.3 has no validation losses
+    # A key of `losses` is a training's name, such as "f-binary", or "draw-1/f-binary" in a later draw.
     names = list(dict.fromkeys(key.split("/")[-1] for key in losses))
     tasks = sorted({name.split("-")[-1] for name in names})
     figure, grid = panels(len(tasks), width=5.5)
@@ -68,7 +69,7 @@ def gate_curves(gates: dict[str, Predictions], curves: Curves) -> Figure:
         roc.plot(*rates.T, label=name, linewidth=1.5 if number else 4)
         weight, confidence, accuracy = metrics.reliability(gate.label, gate.scores).T
         reliability.plot(confidence, accuracy, linewidth=1)
-        reliability.scatter(confidence, accuracy, 400 * weight, label=name)
+        reliability.scatter(confidence, accuracy, s=400 * weight, label=name)
     roc.set(title="ROC", xlabel="false positive rate", ylabel="true positive rate")
     reliability.set(
         title="Reliability (area: videos in the bin)", xlabel="confidence", ylabel="accuracy"
@@ -119,7 +120,7 @@ def trade_off(gates: dict[str, Predictions], curves: Curves, vlm: Predictions | 
                         point["sent"], point[key], f"k{marker}", mfc="none", label=f"{rule} rule"
                     )
         axes.set(title=titles[key], xlabel="share of test videos sent")
-    lines = {line.get_label(): line for line in grid[0].lines}
+    lines = {line.get_label(): line for line in grid[0].lines}  # the legend shows each label once
     figure.legend(lines.values(), lines, loc="outside right upper")
     return figure
 

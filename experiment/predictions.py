@@ -46,10 +46,10 @@ def read_columns(file: Path, *required: str) -> dict[str, list[str]]:
 
 
 def read(file: Path) -> Predictions:
-    """The VLM's probabilities, (N, C), become the one column "prob"."""
+    """Read one system's predictions. The columns prob_<Class> become one (N, C) array named "prob"."""
     cells = read_columns(file, "label", "predicted", "sent")
     names = [heading.removeprefix("score_") for heading in cells if heading.startswith("score_")]
-    # A class is spelled as in the cells, if it is there. A heading's letter case may have changed.
+    # A spreadsheet may change a heading's letter case, so each class takes its spelling from the cells.
     spelling = {
         name.lower(): name for name in [*cells["predicted"], *cells["label"], *GATE_CLASSES.names]
     }
@@ -78,6 +78,7 @@ def read(file: Path) -> Predictions:
             raise Refusal(f"{file}: {heading} must hold numbers ({error})") from None
 
     def yes_no(heading: str) -> ndarray:
+        # The spellings alternate between no and yes, so an odd index means yes.
         return indices(heading, ["0", "1", "0.0", "1.0", "false", "true"]) % 2 == 1
 
     def by_class(prefix: str) -> ndarray:  # (N, C)
@@ -88,16 +89,17 @@ def read(file: Path) -> Predictions:
     columns |= {heading: np.array(cells[heading]) for heading in TEXT_COLUMNS if heading in cells}
     if all(f"prob_{name.lower()}" in cells for name in names):
         columns["prob"] = by_class("prob_")
+    is_gate = names[:-1] == ["Anomaly"]
     system = SYSTEMS.get(file.stem)
+    if system:  # one of the paper's systems is recognized by its file's name, whatever its classes
+        is_gate = system.task == "binary" and not system.uses_vlm
     return Predictions(
         classes=Classes(names),
         label=indices("label", names),
         predicted=indices("predicted", ["", *names]) - 1,  # an empty cell is NO_LABEL
         sent=yes_no("sent"),
         scores=by_class("score_"),
-        is_gate=system.task == "binary" and not system.uses_vlm
-        if system
-        else names[:-1] == ["Anomaly"],
+        is_gate=is_gate,
         videos=cells["video"],
         columns=columns,
     )

@@ -12,7 +12,8 @@ from . import predictions, run_folder, sections
 from .results import Results
 from .sections import format_number
 
-MISSING_ANSWERS = {  # the metrics that count them, and what becomes of those videos
+# The metrics that count videos for which the VLM named no class, and how those videos are scored.
+MISSING_ANSWERS = {
     "no_label": "They count as wrong.",
     "no_answer": "The model's own class stands for them.",
 }
@@ -45,7 +46,7 @@ def plot_links(results: Results, info: run_folder.RunInfo | None, out: Path) -> 
 
 
 def print_summary(results: Results) -> None:
-    """A table of the gates, and one of the other systems."""
+    """Print a table of the gates, and one of the other systems."""
     width = max(map(len, ["system", *results.draws]))
     for title, is_gate in (("gate", True), ("system", False)):
         names = [name for name, system in results.first_draw.items() if system.is_gate == is_gate]
@@ -72,9 +73,9 @@ def build(out: Path) -> None:
     results = Results(all_predictions, info.frame_auc if info else [])
     summary = results.summary()
     systems = results.first_draw
-    with_all_classes = min(
-        systems.values(), key=lambda system: system.is_gate
-    )  # a gate has only two
+    # A gate has only two classes, so take a system that is not a gate, if there is one.
+    with_all_classes = min(systems.values(), key=lambda system: system.is_gate)
+    # The report lists the worst mistakes of one system: f-binary, or else the first gate or system.
     main = "f-binary" if "f-binary" in systems else next(iter(results.curves or systems))
     has_vlm = any("prob" in system.columns for system in systems.values())
     parts = [

@@ -66,14 +66,14 @@ def flatten(result: dict) -> dict[str, float]:
 
 
 def resamples(videos: int) -> ndarray:  # (RESAMPLES, videos)
-    """They are the same for every system, so differences are paired."""
+    """The video indices of each resample. Every system gets the same ones, so differences are paired."""
     return np.random.default_rng(0).integers(videos, size=(RESAMPLES, videos))
 
 
 def bootstrap(system: Predictions) -> dict[str, ndarray]:
     """Each main metric, on each resample of the test videos."""
-    each = [headline(system, rows) for rows in resamples(len(system.videos))]
-    samples = {name: np.array([values[name] for values in each]) for name in each[0]}
+    by_resample = [headline(system, rows) for rows in resamples(len(system.videos))]
+    samples = {name: np.array([values[name] for values in by_resample]) for name in by_resample[0]}
     if system.is_gate:  # resampling adds noise, and noise only ever raises ECE, so remove that bias
         bias = np.median(samples["ece"]) - headline(system)["ece"]
         samples["ece"] = np.clip(samples["ece"] - bias, 0, 1)
@@ -87,9 +87,10 @@ def interval(samples: ndarray) -> list[float]:
 
 
 def mean_over_draws(values: ArrayLike, samples: ArrayLike) -> dict:
-    """From each draw's value, (draws,), and its bootstrap samples, (draws, RESAMPLES).
+    """A metric's mean over the draws, with a 95% interval.
 
-    The interval covers the chance in the test videos and, with several draws, that in training.
+    `values` is (draws,), and `samples` has their bootstrap samples, (draws, RESAMPLES). The interval covers
+    the random choice of test videos. With several draws, it also covers the variation between trainings.
     """
     draws = np.size(values)
     means = np.asarray(samples).mean(0)
@@ -113,7 +114,7 @@ class Results:
         self.metrics = {key: all_metrics(system) for key, system in predictions.items()}
         for draw, name, auc in frame_aucs:
             self.metrics.get(SystemDraw(draw, name), {})["frame_auc"] = auc
-        self.draws: dict[str, list[SystemDraw]] = {}  # of each system
+        self.draws: dict[str, list[SystemDraw]] = {}  # by system name
         for key, samples in self.samples.items():
             self.metrics[key]["ci"] = {name: interval(values) for name, values in samples.items()}
             self.draws.setdefault(key.system, []).append(key)
@@ -143,7 +144,8 @@ class Results:
 
     def summary(self) -> dict:
         """The content of results.json."""
-        # A user's own system, or a site alone, is compared with all others, but no site with another.
+        # Besides PAIRS, compare a user's own system, and each gate that one site trained alone, with every
+        # other system. Two such single-site gates are not compared with each other.
         other_pairs = [
             (b, a)
             for a, b in combinations(self.draws, 2)
@@ -167,7 +169,7 @@ class Results:
         return {name: spread(name, [draw.get(name, np.nan) for draw in draws]) for name in draws[0]}
 
     def paired_draws(self, a: str, b: str) -> list[tuple[SystemDraw, SystemDraw]]:
-        """Draws are paired by number. A system with only one is paired with each of the other's."""
+        """Pair two systems' draws by number. If one has a single draw, pair it with each of the other's."""
         draws_a, draws_b = self.draws.get(a, []), self.draws.get(b, [])
         return [
             (key_a, key_b)
@@ -197,7 +199,7 @@ def are_comparable(a: Predictions, b: Predictions) -> bool:
 
 
 def operating_point(gate: Predictions, sent: ndarray, vlm: Predictions | None) -> dict[str, float]:
-    """The metrics of a gate that sends these videos. The VLM's answers give its hybrid's F1 too."""
+    """The metrics of a gate that sends these videos. With `vlm`, they include the F1 of the hybrid."""
     point = gate_rates(gate, sent)
     point |= {"f1": metrics.f1(gate.label == ANOMALY, sent), "hybrid_f1": np.nan}
     if vlm and vlm.videos == gate.videos and "if_sent" in vlm.columns:

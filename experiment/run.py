@@ -29,7 +29,7 @@ CHANGEABLE = (
 
 
 def choose_settings(preset: str, given: dict[str, Any]) -> Settings:
-    """A model from --model or --trained brings its own settings."""
+    """Combine the preset and the given flags with the settings stored in --model or --trained."""
     if "model" in given:
         saved, _ = weights_file.unpack_gate(given["model"].read_bytes(), given["model"])
         stored = values_of(saved.recipe, saved.policy)
@@ -48,13 +48,13 @@ def run(preset: str, given: dict[str, Any]) -> None:
     recipe, policy, options = choose_settings(preset, given)
     print(f"running on {machine.hardware(options)}")
     with storage.exclusive(options.out):
-        title = str(options.data) if options.data else None
+        data_name = str(options.data) if options.data else None
         data = options.data or synthetic.write(options.out / "demo-data")
-        run_on_footage(data, Settings(recipe, policy, replace(options, data=data)), title)
+        run_on_footage(data, Settings(recipe, policy, replace(options, data=data)), data_name)
 
 
-def run_on_footage(data: Path, settings: Settings, title: str | None) -> None:
-    """Everything that might be refused is checked before the first training."""
+def run_on_footage(data: Path, settings: Settings, data_name: str | None) -> None:
+    """Find and decode the videos, and run the systems. The data and VLM are checked before training."""
     recipe, _, options = settings
     notes = []
 
@@ -63,8 +63,8 @@ def run_on_footage(data: Path, settings: Settings, title: str | None) -> None:
         say(line)
 
     def require_enough(train: Sequence[Labelled], test: Sequence[Labelled]) -> None:
-        kinds = {video.label == recipe.classes.normal for video in train}
-        if not test or (len(kinds) < 2 and not options.model):
+        has_both_kinds = {video.label == recipe.classes.normal for video in train} == {True, False}
+        if not test or (not has_both_kinds and not options.model):
             raise Refusal(
                 f"{data} needs test videos, and both normal and anomalous training videos: add some"
             )
@@ -79,7 +79,7 @@ def run_on_footage(data: Path, settings: Settings, title: str | None) -> None:
     by_name = {video.name: video for video in cached}
 
     def decoded(videos: Sequence[Labelled]) -> list[Video]:
-        """Damaged videos are missing from the result."""
+        """The decoded form of these videos. A video that could not be decoded is left out."""
         return [by_name[video.name] for video in videos if video.name in by_name]
 
     dataset.print_counts({"train": decoded(train), "test": decoded(test)}, recipe.classes)
@@ -87,6 +87,8 @@ def run_on_footage(data: Path, settings: Settings, title: str | None) -> None:
     decoded_partitions = [[decoded(site) for site in sites] for sites in partitions]
     if not all(site for sites in decoded_partitions for site in sites):
         raise Refusal("a site is left with no video to train on: give it more, or another --seed")
-    clients = len(partitions[0]) or recipe.clients  # --sites may list another number
+    clients = len(partitions[0]) or recipe.clients  # --sites may differ from --clients
     settings = settings._replace(recipe=replace(recipe, clients=clients))
-    compare.run_systems(decoded_partitions, decoded(test), settings, title, vlm=vlm, notes=notes)
+    compare.run_systems(
+        decoded_partitions, decoded(test), settings, data_name, vlm=vlm, notes=notes
+    )

@@ -29,7 +29,7 @@ class SystemDraw(NamedTuple):
     system: str
 
     def file(self, kind: str) -> Path:
-        """Its CSV file of "predictions" or of "windows", within the run folder."""
+        """The path of a CSV file within the run folder. `kind` is "predictions" or "windows"."""
         return Path(kind, f"draw-{self.draw}" if self.draw else "", f"{self.system}.csv")
 
 
@@ -45,16 +45,16 @@ class RunInfo:
     test: list[int]  # test videos of each class
     losses: dict[str, list[float]] = field(default_factory=dict)  # of each training, by round
     validation_losses: dict[str, list[float]] = field(default_factory=dict)  # after each round
-    rules: dict[str, Any] = field(default_factory=dict)  # of the federated gate
+    rules: dict[str, Any] = field(default_factory=dict)  # the federated gate's routing.Rules
     cnn: str = "LiteCNN3D"
     machine: dict[str, Any] = field(default_factory=dict)  # device, precision, threads and versions
-    site_sizes: list[list[int]] = field(default_factory=list)  # of each draw
+    site_sizes: list[list[int]] = field(default_factory=list)  # videos by draw, and then by site
     frame_auc: list[tuple[int, str, float]] = field(default_factory=list)  # (draw, system, AUC)
     notes: list[str] = field(default_factory=list)  # what a reader should know of the data
 
 
 def public_name(vlm: str) -> str:
-    """What may be stored of --vlm. Any part of a URL may be a secret."""
+    """The name to store for --vlm. A URL is never stored, since any part of it may be a secret."""
     return "a model server" if "://" in vlm else vlm
 
 
@@ -70,7 +70,7 @@ def read_info(out: Path) -> RunInfo | None:
 
 
 def find_predictions(out: Path) -> dict[SystemDraw, Path]:
-    """By draw. Within a draw, the built-in systems come first, in the paper's order."""
+    """The prediction files, sorted by draw. In a draw, built-in systems come first, in the paper's order."""
     files = {}
     for file in (out / "predictions").rglob("[!.]*"):
         draw = "0" if file.parent == out / "predictions" else file.parent.name.removeprefix("draw-")
@@ -84,7 +84,7 @@ def find_predictions(out: Path) -> dict[SystemDraw, Path]:
 
 
 def save(out: Path, info: RunInfo, csv_files: dict[Path, str]) -> None:
-    """Write a run's results. Those of a different run are first moved to earlier/<n>."""
+    """Write a run's results. If the folder holds different results, first move them to earlier/<n>."""
     files = csv_files | {Path("run.json"): storage.as_json(asdict(info))}
 
     def is_unchanged(name: Path) -> bool:  # a new commit alone does not make another run

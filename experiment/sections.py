@@ -59,7 +59,7 @@ def format_number(value: float, ci: list[float] | None = None) -> str:
 
 
 def metrics_table(title: str, cells: Cells, names: list[str], note: str) -> str:
-    """Of gates only, or of other systems only. A metric that none of them has is left out."""
+    """A table with a column for each named metric that any row has. The rows are all gates, or none is."""
     names = [name for name in names if any(name in row for row in cells.values())]
     gates, _ = gates_and_others(cells)
     titles = TITLES | {"f1": f1_title(bool(gates))}
@@ -71,7 +71,7 @@ def metrics_table(title: str, cells: Cells, names: list[str], note: str) -> str:
 
 
 def gates_and_others(cells: Cells) -> tuple[Cells, Cells]:
-    """They get a table each, since their F1 is not the same metric. Only a gate has an ECE."""
+    """Split the rows into gates and other systems, whose F1 is another metric. Only a gate has an ECE."""
     gates = {system: row for system, row in cells.items() if "ece" in row}
     return gates, {system: row for system, row in cells.items() if system not in gates}
 
@@ -101,7 +101,7 @@ def introduction(info: RunInfo, has_vlm: bool) -> str:
 
 
 def videos_table(info: RunInfo | None, system: Predictions) -> str:
-    """Without run.json, the test videos are counted in this system's predictions."""
+    """Table I: the videos of each class. Without run.json, it counts only the test videos of `system`."""
     classes = list(info.settings["folders"]) if info else system.classes.names
     counts, note = {}, ""
     if info and info.sites:
@@ -177,7 +177,7 @@ def paper_table(cells: Cells) -> str:
 
 
 def comparison_tables(title: str, entries: dict[str, dict]) -> list[str]:
-    """`entries` is the `draws` or the `differences` of results.json."""
+    """A table of gates and one of other systems, from the `draws` or `differences` of results.json."""
 
     def format_entry(entry: dict) -> str:
         if "ci" in entry:
@@ -199,11 +199,11 @@ def comparison_tables(title: str, entries: dict[str, dict]) -> list[str]:
 def worst_mistakes(name: str, system: Predictions) -> list[str]:
     """The ten misses, and the ten false alarms, of which this system was most confident."""
     is_normal = system.label == system.classes.normal
-    is_kept = system.predicted == system.classes.normal
+    called_normal = system.predicted == system.classes.normal
     score = 1 - system.scores[:, -1]
-    misses = sorted(np.flatnonzero(~is_normal & is_kept).tolist(), key=score.item)
+    misses = sorted(np.flatnonzero(~is_normal & called_normal).tolist(), key=score.item)
     false_alarms = sorted(
-        np.flatnonzero(is_normal & ~is_kept).tolist(), key=score.item, reverse=True
+        np.flatnonzero(is_normal & ~called_normal).tolist(), key=score.item, reverse=True
     )
 
     def row(i: int) -> list[str]:

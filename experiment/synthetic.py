@@ -18,12 +18,12 @@ def scene(kind: str, rng: np.random.Generator) -> list[Image.Image]:
     walkers = rng.uniform(8, 56, (2, 2))
     pace = rng.uniform(-0.7, 0.7, (2, 2))
     spot = rng.uniform(22, 42, 2)
-    side = np.array([rng.choice([-1, 1]), 0])
+    direction = np.array([rng.choice([-1, 1]), 0])  # left or right
     frames = []
     for t in range(FRAMES):
         # Each shape's centre, half its width and height, and its colour.
         shapes: list[tuple[ndarray, tuple, str]] = [
-            (at, (2, 5), "black") for at in walkers + t * pace
+            (centre, (2, 5), "black") for centre in walkers + t * pace
         ]
         if kind == "Destruction":  # a fire that grows and flickers
             shapes += [
@@ -31,16 +31,16 @@ def scene(kind: str, rng: np.random.Generator) -> list[Image.Image]:
                 (spot, (3, 4), "yellow"),
             ]
         elif kind == "PropertyCrime":  # someone runs off with a box
-            at = spot + side * (2 * t - FRAMES)
-            shapes += [(at, (3, 7), "black"), (at + 6 * side, (5, 5), "lime")]
+            thief = spot + direction * (2 * t - FRAMES)
+            shapes += [(thief, (3, 7), "black"), (thief + 6 * direction, (5, 5), "lime")]
         elif kind == "Violence":  # two people lunge at each other
             shapes += [
-                (spot + sign * 4 * side + rng.uniform(-4, 4, 2), (4, 8), "white")
+                (spot + sign * 4 * direction + rng.uniform(-4, 4, 2), (4, 8), "white")
                 for sign in (-1, 1)
             ]
         elif kind == "RoadAccidents":  # two cars meet and stop
             shapes += [
-                (spot + sign * side * max(8, 26 - 2 * t), (8, 4), "blue") for sign in (-1, 1)
+                (spot + sign * direction * max(8, 26 - 2 * t), (8, 4), "blue") for sign in (-1, 1)
             ]
         frames.append(backdrop.copy())
         for centre, half, colour in shapes:
@@ -51,7 +51,7 @@ def scene(kind: str, rng: np.random.Generator) -> list[Image.Image]:
 
 
 def write(root: Path, counts: dict[str, list[int]] = DEMO) -> Path:
-    """The same scenes every time. The folder appears only when it is complete."""
+    """Write the scenes into `root`, unless it exists. The folder appears only when it is complete."""
     if not root.exists():
         partial = root.with_name(f".partial-{root.name}")
         rng = np.random.default_rng(0)

@@ -1,4 +1,7 @@
-"""One training of an experiment. Its folder is named after its settings, data and code, so it runs once."""
+"""One training of an experiment.
+
+Its folder is named after a hash of its settings, data and code, so a later run finds it and reuses it.
+"""
 
 import math
 import timeit
@@ -64,9 +67,10 @@ class Training:
         return self.given_folder or options.out / "models" / f"{self.name}-{origin[:12]}"
 
     def trained(self) -> Checkpoint | None:
-        """Its checkpoint, if all rounds are done. Validation or --refit may still remain to be done.
+        """The stored checkpoint if all its rounds are done, and otherwise None.
 
-        A checkpoint from --trained must have those done too, and must match this run.
+        Validation and --refit may still remain to be done. A checkpoint from --trained is refused unless
+        they are done too, and its settings and videos match this run's.
         """
         file = self.folder / CHECKPOINT_FILE
         stored = checkpoints.read_checkpoint(file) if file.exists() else None
@@ -81,7 +85,7 @@ class Training:
         require_same(self.folder, asdict(stored.recipe), asdict(self.recipe))
         for number, site in enumerate(self.sites):
             old, new = stored.sites.get(number, Declaration([], "")), site.declaration
-            # An earlier release may hash the same videos differently, so there only the counts tell.
+            # An earlier release may hash the same videos differently, so only its counts are compared.
             has_other_counts = old.counts != new.counts
             if has_other_counts or (old.is_from_this_release and old.data != new.data):
                 raise Refusal(
@@ -119,12 +123,14 @@ class Training:
         file = self.folder / CHECKPOINT_FILE
         start = checkpoints.resume(file, pooled.model, recipe, policy)
         federation = Federation(start, file, LocalSites(sites), pooled.model)
-        if not self.is_federated:  # it borrows the federation's checkpoints and validation
+        if (
+            not self.is_federated
+        ):  # centralized training uses Federation only to save and to validate
             federation.save_each(centralized_rounds(pooled, federation, sites))
         federation.train()  # runs any rounds that are left, and then validates
 
     def pooled_trainer(self) -> train.Trainer:
-        """For the training videos of all sites together."""
+        """A trainer with a new model, and the training videos of all sites together."""
         hardware = machine.hardware(self.settings.options)
         videos = [video for site in self.sites for video in site.training]
         model = new_model(self.recipe, hardware, self.network)
@@ -141,8 +147,10 @@ def centralized_rounds(
     load_adam_state(adam, start.state)
     video_count = sum(len(site.data.validation) for site in sites)
     for loss in train.centralized(pooled, adam, start.rounds_left):
+        # As in a federated round, validate the weights that the round began with. The checkpoint still has
+        # them, since `save_each` replaces it only after the yield.
         for site in sites:
-            site.global_model.load_state_dict(federation.checkpoint.weights)  # as the round began
+            site.global_model.load_state_dict(federation.checkpoint.weights)
         total = sum(site.validation_loss() for site in sites)
         federation.validation_loss = total / video_count if video_count else math.nan
         by_parameter = adam.state_dict()["state"]
@@ -155,7 +163,7 @@ def centralized_rounds(
 
 
 def load_adam_state(adam: Adam, state: Weights) -> None:
-    """`state` has Adam's moments and step counts, under names such as "0/exp_avg"."""
+    """Restore Adam's moments and step counts, which `state` has under names such as "0/exp_avg"."""
     state_dict = adam.state_dict()
     for name, tensor in state.items():
         number, key = name.split("/")
@@ -167,7 +175,7 @@ def load_adam_state(adam: Adam, state: Weights) -> None:
 
 
 def print_estimate(trainings: list[Training], test: list[Video]) -> None:
-    """Time a few real steps, and scale up. Scoring a clip costs about a third of training on one."""
+    """Print how long the trainings will take, from the time of a few real steps."""
     pooled, recipe = trainings[0].pooled_trainer(), trainings[0].recipe
     batch = pooled.videos[: recipe.batch]
     one_step = replace(pooled, videos=batch, recipe=replace(recipe, epochs=1))
@@ -176,6 +184,7 @@ def print_estimate(trainings: list[Training], test: list[Video]) -> None:
     step = min(timeit.repeat(lambda: one_step.local_epochs(0, adam, counts), number=1, repeat=3))
     clips_trained = recipe.rounds * recipe.epochs * len(pooled.videos)
     clips_scored = sum(len(video.frames()) / recipe.hop + 1 for video in test)
+    # Scoring a clip takes about a third as long as training on one.
     seconds = step / len(batch) * len(trainings) * (clips_trained + clips_scored / 3)
     print(
         f"a step takes {step:.2f} s, so {len(trainings)} trainings will take"

@@ -51,7 +51,10 @@ def highest_at(video: Video, logits: ndarray, recipe: Recipe) -> float:
 
 
 def rule_columns(model: Tested, segment: int) -> dict[str, ndarray]:
-    """What a gate sends under the paper's sensitive rule, and under each rule in screening."""
+    """Which videos a gate sends under the paper's sensitive rule, and under each rule of screening.
+
+    The paper judges a video by the mean of its windows, and screening by its highest stretch of windows.
+    """
     highest = [conformal.highest(gate.log_odds(windows), segment) for windows in model.logits]
     columns = {}
     if model.rules.has("sensitive"):
@@ -72,10 +75,12 @@ def vlm_columns(
     columns["shown_at"] = np.array(times)
     probabilities = np.array([answer.probabilities[0] for answer in answers])  # (N, C)
     has_answer = probabilities.any(1)
-    if not model:  # the VLM alone, which was asked the hybrids' question too
+    if not model:  # the VLM alone; "if_sent" is the class that it would name in a hybrid
         as_hybrid = np.array([answer.probabilities[1] for answer in answers])
         columns["if_sent"] = metrics.most_likely(as_hybrid)
-    elif has_gate:  # a hybrid: the gate's score is shared among the classes as the VLM says
+    elif (
+        has_gate
+    ):  # a hybrid: the gate's score is divided among the classes by the VLM's probabilities
         score = model.rules.score(model.log_odds)
         probabilities[~has_answer, :-1] = 1 / len(classes.anomalies)
         probabilities *= score[:, None]

@@ -18,7 +18,7 @@ from .site import Site
 
 
 def load_videos(data: Path, recipe: Recipe, options: Options) -> list[Video]:
-    """Those in --videos, or else all that are not in a test split."""
+    """Decode the site's videos: the ones listed in --videos, or else all that are not in a test split."""
     folders = recipe.folders
     if options.classes != UCF_CRIME:  # this site has folder names of its own
         folders = read_classes(options.classes, list(folders))["folders"]

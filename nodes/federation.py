@@ -24,7 +24,7 @@ from .site import Site
 
 
 class LocalSites:
-    """In place of RemoteSites: sites in this process, which do each task one after the other."""
+    """A stand-in for RemoteSites. Its sites are in this process, and do each task one after the other."""
 
     def __init__(self, sites: list[Site]) -> None:
         self.sites = sites
@@ -44,11 +44,12 @@ class Federation:
     checkpoint_file: Path
     sites: RemoteSites | LocalSites
     model: nn.Module  # tells --refit which layer is the last
-    # Of the weights that were last sent out. Each reply brings it along, so it needs no extra task.
+    # The validation loss of the weights that were last sent to the sites. `ask_sites` sets it from their
+    # replies. In a centralized training, `centralized_rounds` sets it.
     validation_loss: float = math.nan
 
     def train(self) -> None:
-        """Go on from the checkpoint to the end."""
+        """Run the rounds that the checkpoint has left, and then validate the model."""
         start = self.checkpoint = replace(self.checkpoint, sites=dict(self.sites.declared))
         if start.rounds_left:
             rounds = fedavg.federate(start.weights, start.state, start.rounds_left, self.updates)
@@ -70,8 +71,9 @@ class Federation:
     ) -> dict[int, CheckedReply]:
         """Send the task with these weights. Each reply must hold tensors like `expected`."""
         task.weights = packed = wire.pack(weights)
-        # A restarted server gives the task the same id, so a site's finished work still counts.
-        task.id = f"{task.title} {zlib.crc32(packed[::97])}"  # every 97th byte is enough, and quick
+        # The id is the title and a checksum of the weights (of every 97th byte, for speed). A restarted
+        # server therefore gives the task the same id, and a site's finished work still counts.
+        task.id = f"{task.title} {zlib.crc32(packed[::97])}"
         replies = self.sites.ask(task, expected)
         loss = sum(reply.message.validation_loss for reply in replies.values())
         videos = sum(reply.message.validation_videos for reply in replies.values())
@@ -107,7 +109,7 @@ class Federation:
             saving.result()
 
     def finish(self) -> None:
-        """After the last round: --refit if it was asked for, and then validation."""
+        """After the last round, run --refit if it was asked for, validate, and save the checkpoint."""
         last = self.checkpoint = replace(self.checkpoint, validation=[], validated_by=[], state={})
         if last.uses_refit:
             layer = refit.last_layer(self.model)
@@ -119,6 +121,7 @@ class Federation:
             self.checkpoint = replace(last, refitted=refit.fit(sums, layer))
         self.validate()
         say(f"after round {last.recipe.rounds}: validation loss {self.validation_loss:.3f}")
+        # Drop any final loss that an earlier call stored, and add the new one.
         losses = [*last.validation_losses[: last.recipe.rounds], self.validation_loss]
         self.checkpoint = replace(self.checkpoint, validation_losses=losses)
         self.checkpoint.write(self.checkpoint_file)

@@ -24,7 +24,7 @@ from ..runtime.terminal import say
 
 class CheckedReply(NamedTuple):
     message: pb.Reply
-    tensors: Weights  # those of the message, unpacked
+    tensors: Weights  # the message's tensors, unpacked
 
 
 def check_reply(site: int, task: pb.Task, reply: pb.Reply, expected: Weights) -> CheckedReply:
@@ -42,7 +42,7 @@ def check_reply(site: int, task: pb.Task, reply: pb.Reply, expected: Weights) ->
     for name, tensor in tensors.items():
         if (tensor.shape, tensor.dtype) != (expected[name].shape, expected[name].dtype):
             raise refusal(f"the wrong shape or type for {name}")
-        # One NaN or infinity spoils the sum, and the root of a negative variance is NaN.
+        # The sum is finite only if every value is. The square root turns a negative variance into NaN.
         values = tensor.sqrt() if "running_var" in name else tensor
         if not torch.isfinite(values.sum() + reply.loss):
             raise refusal(f"NaN or infinity in {name} or its loss, perhaps from too high an --lr")
@@ -58,22 +58,20 @@ class RemoteSites:
         self.options = options
         self.changed = threading.Condition()  # guards all that follows
         # The sites.
-        self.declared = dict(declared)
-        self.counts = total_counts(declared)
-        self.has_begun = bool(declared)  # until training begins, a site's data may change
+        self.declared = dict(declared)  # what each site said of its data when it joined
+        self.has_begun = bool(declared)  # a site's data may change only before training begins
         self.key_holders: dict[int, str] = {}  # the process that holds each site's key
         self.last_heartbeat = dict.fromkeys(range(recipe.clients), -math.inf)
-        self.first_asked: dict[
-            str, float
-        ] = {}  # when each process that is not yet admitted first called
-        self.finished_sites: set[int] = set()  # empty until the last round is over
+        self.first_asked: dict[str, float] = {}  # when each waiting process first asked to join
+        # The sites that have nothing left to do. `Server.serve` fills this in, once training is over.
+        self.finished_sites: set[int] = set()
         # The present task.
         self.task = pb.Task()
         self.expected: Weights = {}
         self.replies: dict[int, CheckedReply] = {}
         # Waiting for the sites.
-        self.status = ""  # for whom the server waits, as it is printed
-        self.last_wait = 0.0  # seconds
+        self.status = ""  # the printed line that says which sites the server is waiting for
+        self.last_wait = 0.0  # how long the previous wait took, in seconds
         self.while_waiting: Callable[[], None] = lambda: None  # may end a wait by raising
 
     # The main thread calls these.
@@ -90,7 +88,7 @@ class RemoteSites:
     def ask(self, task: pb.Task, expected: Weights) -> dict[int, CheckedReply]:
         """Post the task, and return the sites' replies in the order of their numbers."""
         with self.changed:
-            task.counts[:] = self.counts
+            task.counts[:] = total_counts(self.declared)
             self.task, self.expected, self.replies = task, expected, {}
             self.changed.notify_all()
             self.wait_for_sites(self.replies, task.title)
@@ -118,10 +116,10 @@ class RemoteSites:
                 say(f"{title}: going on without {names} after --round-timeout")
                 break
             # Print who is missing if a site is offline, or this wait is far longer than the last.
-            is_notable = (
+            is_worth_printing = (
                 not all(map(self.is_connected, missing)) or waited > 10 + 2 * self.last_wait
             )
-            if missing and is_notable and self.status != f"{title}: waiting for {names}":
+            if missing and is_worth_printing and self.status != f"{title}: waiting for {names}":
                 self.status = f"{title}: waiting for {names}"
                 say(self.status)
             self.changed.wait(1)
@@ -129,7 +127,7 @@ class RemoteSites:
         self.last_wait = time.monotonic() - started
 
     def have_normal_and_anomalous(self, sites: Collection[int]) -> bool:
-        """A round without one of the two would teach the model that there are no such videos."""
+        """Whether these sites together have both kinds of training video, as every round needs."""
         counts = total_counts({site: self.declared[site] for site in sites})
         return 0 < counts[-1] < sum(counts)  # the last class is the normal one
 
@@ -144,9 +142,8 @@ class RemoteSites:
             time.sleep(1)  # before the site asks again
             return pb.Task(title="waiting to see whether the last process with this key has ended")
         with self.changed:
-            if (
-                reply.task
-            ):  # a server that has just restarted needs a moment to post that task again
+            # A server that has just restarted needs a moment to post again the task that this replies to.
+            if reply.task:
                 self.changed.wait_for(lambda: self.task.id, timeout=1)
             task, expected, replies = self.task, self.expected, self.replies
         if reply.task and reply.task == task.id:
@@ -186,20 +183,20 @@ class RemoteSites:
                     "its data has changed since it joined: restore it, or use another --out"
                 )
             if self.is_connected(site) and self.key_holders[site] != join.process:
-                # Another process used this key a moment ago. It may since have been killed, so
-                # refuse this one only if that one still sends heartbeats well after this one asked.
+                # Another process used this key a moment ago, but may since have been killed. The new process
+                # waits, and is refused only if the old one still sends heartbeats well after it first asked.
                 asked = self.first_asked.setdefault(join.process, time.monotonic())
                 if self.last_heartbeat[site] < asked + 3 * wire.HEARTBEAT_SECONDS:
                     return False
                 raise Refusal(
                     "its key is in use by another running process: give each site its own"
                 )
-            self.first_asked.clear()  # any process that still waits now waits for this one
+            self.first_asked.clear()  # any other waiting process starts its wait again
             self.key_holders[site] = join.process
             self.last_heartbeat[site] = time.monotonic()
             self.declared[site] = declaration
-            self.counts = total_counts(self.declared)
-            self.task.counts[:] = self.counts  # a site that joins in mid-round counts at once
+            # If the site joins in the middle of a round, its videos are counted at once.
+            self.task.counts[:] = total_counts(self.declared)
             say(f"site-{site} joined with {videos} training videos")
             self.changed.notify_all()
             return True

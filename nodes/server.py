@@ -23,7 +23,7 @@ CHANGEABLE = ["segment", *(field.name for field in fields(Policy))]
 
 
 class Server:
-    """Listens from the start of a `with` block to its end."""
+    """The gRPC server and its training. It listens from the start of a `with` block to its end."""
 
     def __init__(self, settings: Settings) -> None:
         recipe, policy, options = settings
@@ -54,15 +54,20 @@ class Server:
         start = self.federation.checkpoint
         if not start.finished:
             self.sites.wait_until_joined()
-            declared = self.sites.declared.values()
-            if start.recipe.task == "binary" and all(
-                site.is_from_this_release for site in declared
-            ):
+            # A declaration that an earlier release stored does not list the validation anomalies.
+            knows_anomalies = all(
+                site.is_from_this_release for site in self.sites.declared.values()
+            )
+            if start.recipe.task == "binary" and knows_anomalies:
                 say(validation_summary.before_training(self.sites.declared, start.policy))
             self.federation.train()
 
     def serve(self) -> None:
-        """Never returns. A site that missed a gate's validation is asked when it comes back."""
+        """Write the model, and serve it until the process is stopped.
+
+        If a site missed a gate's validation, it is asked for its scores when it comes back. The loop then
+        chooses the thresholds again, and rewrites the model.
+        """
         while True:
             checkpoint = self.federation.checkpoint
             model_file = self.folder / weights_file.MODEL_FILE
@@ -72,9 +77,10 @@ class Server:
             validation_summary.print_summary(checkpoint, saved.rules)
             self.service.gate = packed
             all_sites = range(checkpoint.recipe.clients)
+            # Only a gate has rules and needs validation scores. For any other model, every site is finished.
             self.sites.finished_sites = set(checkpoint.validated_by if saved.rules else all_sites)
             say(f"training is over, and the model is in {model_file}: serving until stopped")
-            self.federation.validate()  # waits until such a site replies
+            self.federation.validate()  # blocks until an unfinished site replies, perhaps for ever
             self.federation.checkpoint.write(self.federation.checkpoint_file)
 
 

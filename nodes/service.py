@@ -29,15 +29,14 @@ class Service(rpc.FedGateServicer):
     def __init__(self, sites: RemoteSites, policy: Policy, backend: Backend | None) -> None:
         self.sites, self.policy, self.backend = sites, policy, backend
         self.recipe = json.dumps(asdict(sites.recipe))
-        self.gate = b""  # the model's file, once training is over
+        self.gate = b""  # the bytes of the model's file; `Server.serve` sets them after training
         self.last_failure = ""
         self.queue = threading.Semaphore(wire.MAX_QUEUED)
         if backend:
             offered = ", ".join(vlm.hybrid_offer(policy))
             say(f"the VLM is {backend.model}. It chooses among {offered}; --classes names others")
-            self.vlm_problem(
-                fatal=Kind.SETUP
-            )  # a model server that is only not up yet may start later
+            # Stop now if the VLM is set up wrongly. Other failures are only printed, since they may pass.
+            self.vlm_problem(fatal=Kind.SETUP)
 
     def identify(self, context: Any) -> int:
         header, server_version = wire.VERSION

@@ -24,11 +24,11 @@ from ..runtime.terminal import say
 class SiteData(NamedTuple):
     training: list[Video]
     validation: list[Video]
-    declaration: Declaration  # all that the site tells the server of them
+    declaration: Declaration  # what the site tells the server about its videos when it joins
 
 
 def split_videos(videos: list[Video], recipe: Recipe) -> SiteData:
-    """Set a site's validation videos aside. The hash of its data is the same wherever the files lie."""
+    """Set a site's validation videos aside, and describe its data. The hash ignores where the files are."""
     training, validation = partition.set_aside(videos, recipe.validation, recipe.seed)
     declaration = Declaration(
         counts=train.count_targets(training, recipe),
@@ -58,20 +58,28 @@ class Site:
         self.global_model = new_model(recipe, hardware, network).eval()
 
     def take_part(self, connection: wire.Connection, join: pb.Join) -> None:
-        """Until training is over. If the server cannot be reached, the same reply is sent again."""
+        """Do the server's tasks until training is over. Each call delivers a reply and fetches a task.
+
+        If the server cannot be reached, the same reply is sent again.
+        """
         reply, task = pb.Reply(), pb.Task()
         while task.job != pb.Task.DONE:
             reply.join.CopyFrom(join)
             last_title = task.title
             task = connection.retry(partial(connection.call, "Next", reply))
-            connection.last_problem = ""
+            connection.last_problem = (
+                ""  # so that the next outage is printed, even if it is the same
+            )
             reply = pb.Reply()
             if task.id:
                 started = time.monotonic()
                 reply = self.do(task)
                 outcome = f"loss {reply.loss:.3f}" if task.job == pb.Task.TRAIN else "done"
                 say(f"{task.title}: {outcome} in {time.monotonic() - started:.1f} s")
-            elif task.title not in ("", last_title):  # the server says for whom it waits
+            elif task.title not in (
+                "",
+                last_title,
+            ):  # there is no work, and the server's status has changed
                 say(task.title)
 
     def do(self, task: pb.Task) -> pb.Reply:
@@ -87,16 +95,16 @@ class Site:
         elif task.job == pb.Task.SUM:
             sums = refit.local_sums(replace(self.trainer, model=self.global_model), all_counts)
             reply.tensors = wire.pack(sums._asdict())
-        elif self.recipe.task == "binary":
+        elif self.recipe.task == "binary":  # the job is VALIDATE, and only a gate sends scores
             reply.validation.extend(self.validation_scores())
         return reply
 
     def validation_loss(self) -> float:
         """The global model's unweighted cross-entropy, summed over each video's middle clip."""
         total = 0.0
-        size = max(self.recipe.batch, SMALL_BATCH)
-        for first in range(0, len(self.data.validation), size):
-            videos = self.data.validation[first : first + size]
+        batch_size = max(self.recipe.batch, SMALL_BATCH)
+        for first in range(0, len(self.data.validation), batch_size):
+            videos = self.data.validation[first : first + batch_size]
             pixels = np.stack([clips.middle_clip(video.frames(), self.recipe) for video in videos])
             logits = gate.logits_of(self.global_model, pixels, self.recipe, self.hardware)  # (B, C)
             true_logits = logits[range(len(videos)), train.targets(videos, self.recipe)]

@@ -13,21 +13,17 @@ from ..runtime.site_records import Declaration, ValidationScore, missing_thresho
 
 
 def before_training(sites: dict[int, Declaration], policy: Policy) -> str:
-    """Says early whether the sites have enough validation anomalies for screening's threshold."""
+    """A message that counts the validation anomalies, and warns if screening's threshold needs more."""
     count = len({digest for site in sites.values() for digest in site.anomalies or []})
     text = f"the sites hold {count} different validation anomalies"
     if count >= conformal.anomalies_needed(policy.max_miss):
         return text
-    lowest_max_miss = math.ceil(100 / (count + 1)) / 100
+    lowest_max_miss = math.ceil(100 / (count + 1)) / 100  # 1 / (count + 1), rounded up to 0.01
+    other_remedy = f" Or keep this training, and restart with --max-miss {lowest_max_miss}."
     return (
         f"{text}, too few for screening's default rule at --max-miss {policy.max_miss}."
         " To fix that, start again with more footage or a larger --validation, in another --out"
-        " that has a copy of this keys folder."
-        + (
-            f" Or keep this training, and restart with --max-miss {lowest_max_miss}."
-            if count
-            else ""
-        )
+        " that has a copy of this keys folder." + (other_remedy if count else "")
     )
 
 
@@ -57,6 +53,7 @@ def print_summary(checkpoint: Checkpoint, rules: Rules | None) -> None:
         reason = missing_threshold_error("conformal", checkpoint.policy)
         return print(f"no threshold is set from {anomalies}. {reason}")
     false_alarms = rules.sends(rule, [video.highest for video in validation if not video.anomalous])
+    # The conformal rule always sends a score of 0.5 or more, so its threshold is in effect at most 0.5.
     print(
         f"threshold {min(float(rules.score(rules.conformal)), 0.5):.4f}, from {anomalies} at"
         f" {', '.join(f'site-{site}' for site in checkpoint.validated_by)}:"
