@@ -22,17 +22,16 @@ from ..partition import Video
 from ..runtime import processes, provenance, storage
 from ..runtime.terminal import Note, say
 from .coverage import Spans, total_seconds
-from .listing import Source
+from .listing import DAY, Source
 from .names import VideoOnDisk
 from .reader import SIDE, Reader
 
 # What the pixels depend on besides the video: the code, and the size that large frames are first scaled to.
 DECODER_VERSION = provenance.code_hash(provenance.DECODING_FILES), MAX_VLM_SIZE
-DAY = 24 * 3600
 
 
 class Trailer(NamedTuple):
-    frames: int
+    frames: int  # how many the file holds
     digest: str  # the SHA-256 of the frames
     gaps: Spans
     warning: str  # about what could not be read
@@ -74,7 +73,7 @@ def map_frames(file: Path, frames: int) -> np.ndarray:  # (N, 64, 64, 3) uint8
 
 
 def load_frames(source: Source, fps: float, file: Path, trailer: Trailer) -> np.ndarray:
-    """Decodes the video again if its cache file was deleted in mid-run."""
+    """Map a video's frames. If its cache file was deleted in mid-run, decode the video again first."""
     with suppress(FileNotFoundError):
         return map_frames(file, trailer.frames)
     if decode(source, fps, file).digest != trailer.digest:
@@ -84,7 +83,7 @@ def load_frames(source: Source, fps: float, file: Path, trailer: Trailer) -> np.
 
 
 def read_trailer(file: Path) -> Trailer | None:
-    """None if the file is missing or is not a cache file."""
+    """The file's trailer, or None if the file is missing or is not a cache file."""
     with suppress(OSError, ValueError, TypeError), open(file, "rb") as opened:
         opened.seek(-8, os.SEEK_END)
         length = int(opened.read())
@@ -94,7 +93,7 @@ def read_trailer(file: Path) -> Trailer | None:
 
 
 def verify(file: Path) -> Trailer | None:
-    """The file's trailer, or None if the file is missing or damaged."""
+    """Check the frames against their hash. Returns the trailer, or None if the file is missing or damaged."""
     trailer = read_trailer(file)
     with suppress(OSError, ValueError):
         if (
@@ -119,7 +118,7 @@ def is_current(file: Path) -> bool:
 def prune(folder: Path, wanted: set[Path]) -> None:
     """Delete half-written files, and the frames of footage that was deleted or changed.
 
-    What was used within a day stays: it may belong to a job whose footage this machine cannot see.
+    A file that was used in the last day stays: it may belong to a job whose footage this machine cannot see.
     """
     for file in set(folder.iterdir()) - wanted:
         with suppress(OSError):  # another job may be pruning too

@@ -1,4 +1,4 @@
-"""Videos that show the same footage. They count once, or stay on one side of any split that we make."""
+"""Finds videos that show the same footage. They count once, or stay together in any split that we make."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ BOTH_SIDES = "on both sides of the split, which makes every score optimistic"
 
 
 def size_of(video: VideoOnDisk) -> tuple[int, int]:
-    """Its number of images, and the bytes in its last file. Copies must agree in these."""
+    """The video's number of images, and the size of its last file. Copies agree in both."""
     last = video.source.path.parent / (video.source.images or [video.source.path.name])[-1]
     return len(video.source.images), last.stat().st_size if last.is_file() else 0
 
@@ -32,13 +32,13 @@ def drop_copies(videos: list[VideoOnDisk], classes: list[str], note: Note) -> li
     size_counts = Counter(sizes.values())
     dropped = []
     by_content: dict[str, list[VideoOnDisk]] = {}
-    # The one that stays comes first: it has a class, then a split, then the shortest path.
+    # The first of several copies stays. So prefer one with a class, then with a split, then a short path.
     for video in sorted(
         videos,
         key=lambda video: (video.label == NO_CLASS, not video.split, len(str(video.source.path))),
     ):
-        size = sizes[video.name]
-        could_be_copy = size_counts[size] > 1 and size[1] > 0  # only these need to be read
+        image_count, last_file_size = sizes[video.name]
+        could_be_copy = size_counts[image_count, last_file_size] > 1 and last_file_size > 0
         content = content_hash(video) if could_be_copy else video.name
         group = by_content.setdefault(content, [])
         original = next((other for other in group if is_redundant(video, other)), None)
@@ -63,7 +63,7 @@ def is_redundant(copy: VideoOnDisk, original: VideoOnDisk) -> bool:
 
 
 def note_divided_videos(videos: list[VideoOnDisk], note: Note) -> None:
-    """A split that was made frame by frame puts some frames of each video on either side."""
+    """Warn of videos that have some frames in the training split, and others in the test split."""
     runs = [video for video in videos if video.source.images]
     training = {(video.label, video.stem): video.source for video in runs if video.split == "train"}
     divided = []
@@ -86,7 +86,7 @@ def note_divided_videos(videos: list[VideoOnDisk], note: Note) -> None:
 def group_into_units(videos: list[VideoOnDisk]) -> list[VideoOnDisk]:
     """Videos with the same content, or the same class and name, form a unit that no split divides.
 
-    This is a union-find. A unit has the name of its first video.
+    This is a union-find. Each unit is named after its alphabetically first video.
     """
     stem_counts = Counter((video.label, video.stem) for video in videos)
     first_with: dict[tuple, str] = {}  # the first video with each content, or class and name
@@ -97,8 +97,9 @@ def group_into_units(videos: list[VideoOnDisk]) -> list[VideoOnDisk]:
 
     for video in videos:
         # A common word, such as "video" or "flow", does not identify a clip. Its folder does.
-        is_word = stem_counts[video.label, video.stem] > 2 and not re.search(r"\d", video.stem)
-        clip = video.aliases[0].parent.name if is_word else video.stem
+        is_common = stem_counts[video.label, video.stem] > 2 and not re.search(r"\d", video.stem)
+        clip = video.aliases[0].parent.name if is_common else video.stem
+        # `drop_copies` has given the same `unit` to videos with the same content.
         for key in ((video.label, clip), (video.unit,)):
             units = sorted({unit_of(video.name), unit_of(first_with.setdefault(key, video.name))})
             parent |= dict.fromkeys(units[1:], units[0])

@@ -12,24 +12,22 @@ from typing import Any
 MAX_SIDE = 8192  # pixels
 MAX_HOURS = 48
 Spans = list[tuple[float, float]]  # each a start and an end
-TimedFrames = Iterator[tuple[Any, float]]  # each frame and its start; finally None and the end
+TimedFrames = Iterator[tuple[Any, float]]  # (frame, start time) pairs; the last is (None, end time)
 
 
 @dataclass
 class Coverage:
-    period: float  # between two of the gate's samples
-    seconds: float = 0.0  # up to the end of the latest frame or gap
+    period: float  # the seconds between two of the gate's samples
+    seconds: float = 0.0  # the length so far, up to the end of the latest frame or gap
     gaps: Spans = field(default_factory=list)
     gap_seconds: float = 0.0  # their total length
     lost: Spans = field(default_factory=list)
     error: str = ""  # why the reading ended early
-    is_machine_fault: bool = (
-        False  # the cause of `error` is not in the file, but a failed disk or share
-    )
+    is_machine_fault: bool = False  # whether a disk, a share or the memory caused `error`
     warning: str = ""  # about footage in the file that is not read
 
     def held_until(self, end: float) -> float:
-        """The frames after a gap last at least one period, or they could fall between two samples."""
+        """Delay `end` to at least one period after the latest gap, so the frames after it are sampled."""
         return max(end, self.gaps[-1][1] + self.period) if self.gaps else end
 
     def add_gap(self, start: float, end: float, is_damage: bool) -> None:
@@ -41,7 +39,7 @@ class Coverage:
         self.seconds = end
 
     def add_lost(self, spans: Spans) -> None:
-        """They are merged with the latest lost span, so that hours of blank frames make one span."""
+        """Record lost spans, merged with the latest one so that hours of blank frames make one span."""
         self.lost[-1:] = merge_spans(self.lost[-1:] + spans)
 
     @property
@@ -62,7 +60,7 @@ def total_seconds(spans: Spans) -> float:
 
 
 def merge_spans(spans: Spans) -> Spans:
-    """Sort them, and join those that touch."""
+    """Sort the spans, and join those that touch."""
     merged: Spans = []
     for start, end in sorted(spans):
         if merged and start <= merged[-1][1] + 0.01:

@@ -57,7 +57,7 @@ def videos_in(listing: Listing, root: Path, folders: dict[str, list[str]]) -> It
 
 
 def find_videos(root: Path, folders: dict[str, list[str]], note: Note = say) -> list[VideoOnDisk]:
-    """Sorted by name. Whatever a user should know about them is passed to `note`."""
+    """The videos below `root`, sorted by name. Warnings for the user are passed to `note`."""
 
     def refuse(error: OSError) -> None:
         raise Refusal(f"cannot read the folder {error.filename} ({error.strerror}): fix --data")
@@ -95,7 +95,7 @@ def find_videos(root: Path, folders: dict[str, list[str]], note: Note = say) -> 
 
 
 def with_unique_names(videos: list[VideoOnDisk], root: Path) -> list[VideoOnDisk]:
-    """A stem that is used twice gets its folder in front, as in fight/001 and noFight/001."""
+    """Name each video by its stem. A stem that is shared gets its folder in front, as in fight/001."""
     stem_counts = Counter(video.stem for video in videos)
     named: dict[str, VideoOnDisk] = {}
     for video in videos:
@@ -110,7 +110,7 @@ def with_unique_names(videos: list[VideoOnDisk], root: Path) -> list[VideoOnDisk
 
 
 def print_counts(parts: dict[str, Sequence[Labelled]], classes: Classes) -> None:
-    """A table of the videos, by class and split."""
+    """Print a table of the number of videos in each class and split."""
     width = max(map(len, classes.names))
     counts = {title: class_counts(videos, len(classes)) for title, videos in parts.items()}
     print(" " * width + "".join(f"{title:>8}" for title in counts))

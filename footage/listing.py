@@ -56,11 +56,14 @@ class Source:
         return [f"{folder}{os.sep}{name}" for name in self.images or [self.path.name]]
 
     def stats(self) -> list[tuple[str, int, int, int]]:
-        """Each file's name, size, mtime and ctime. No program can set ctime, so it reveals any change."""
+        """Each file's name, size, mtime and ctime, or [] if one of the files cannot be found or reached.
+
+        No program can set ctime, so it reveals any change.
+        """
         try:
             results = zip(self.images or [self.path.name], map(os.stat, self.files()), strict=True)
             return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in results]
-        except OSError:  # reading it will say what is wrong
+        except OSError:  # the error is reported when the source is read
             return []
 
 
@@ -70,8 +73,10 @@ class Listing:
 
     folder: Path
     sources: list[Source] = field(default_factory=list)
-    text_files: list[Path] = field(default_factory=list)  # and indexes: they hold no footage
-    passed_over: list[Path] = field(default_factory=list)  # all the rest, which the user is told of
+    text_files: list[Path] = field(
+        default_factory=list
+    )  # text and index files, which hold no footage
+    passed_over: list[Path] = field(default_factory=list)  # the rest, which a warning counts
 
 
 def is_broken_link(path: Path) -> bool:
@@ -94,7 +99,7 @@ def walk(
     on_error: Callable[[OSError], None],
     skip: Callable[[Path], bool] = lambda folder: False,
 ) -> Iterator[Listing]:
-    """`root` and each folder below it. `on_error` is called for each one that cannot be listed."""
+    """List `root` and each folder below it. `on_error` is called for each one that cannot be listed."""
     seen = set()
     for folder, folders, files in os.walk(root, onerror=on_error, followlinks=True):
         if os.path.realpath(folder) in seen:  # such as a link back to a folder already read
@@ -134,7 +139,7 @@ def list_folder(folder: Path, files: list[str]) -> Listing:
         else:
             listing.passed_over.append(folder / name)
     beside_videos = any(source.path.stem in video_stems for source in listing.sources)
-    taken = set(files)  # a source is known by its path, so no two may share one
+    taken = set(files)  # the names in use: a source is identified by its path, which must be unique
     for (prefix, ending), run in sorted(regroup_by_time(runs)):
         positions, names = zip(*run, strict=True)
         # ZoneMinder writes thumbnails, and "analyse" copies, beside its frames.
@@ -159,7 +164,7 @@ def seconds_in(name: str) -> float:
 def regroup_by_time(runs: dict[Pattern, Run]) -> list[tuple[Pattern, Run]]:
     """Sort each run, and join those whose names hold times.
 
-    By its last number alone, 12-00-59.jpg would be in another run than 12-01-00.jpg.
+    Grouping by the last number has put 12-00-59.jpg and 12-01-00.jpg into different runs.
     """
     candidates = defaultdict(list)  # the patterns of the runs that may belong together
     for pattern, run in runs.items():
@@ -191,15 +196,16 @@ def are_frames(positions: Sequence[float], beside_videos: bool) -> bool:
     Frames follow each other closely. Snapshots are far apart, or are few and lie beside video files.
     """
     steps = [later - earlier for earlier, later in pairwise(sorted(set(positions)))]
-    if isinstance(positions[0], float):
+    if isinstance(positions[0], float):  # times: frames are usually at most 2 seconds apart
         return len(positions) >= (10 if beside_videos else 3) and median_low(steps or [DAY]) <= 2
-    is_even = len(steps) >= 4 and max(steps) < 1.2 * min(steps)
+    is_regular = len(steps) >= 4 and max(steps) < 1.2 * min(steps)
+    # A lone image counts as a video only if its number is 0 or 1.
     is_close = median_low(steps) <= 100 if steps else positions[0] <= 1
-    return (is_even or is_close) and not (beside_videos and len(positions) < 3)
+    return (is_regular or is_close) and not (beside_videos and len(positions) < 3)
 
 
 def pauses(names: Sequence[str]) -> dict[int, float]:
-    """For frames that are named by their time: the seconds that are missing before frame n."""
+    """The seconds of pause before each frame that follows one. Empty unless the names hold times."""
     times = [seconds_in(name) for name in names] if all(map(TIMED_NAME.fullmatch, names)) else []
     # A time of day goes back to 0 at midnight.
     steps = [b - a if b >= a else b - a + DAY for a, b in pairwise(times)]

@@ -28,12 +28,12 @@ class VideoOnDisk(Labelled):
 
     @property
     def stem(self) -> str:
-        """Its name, unless another video has the same stem."""
+        """The video's name without any folder in front. Several videos may share a stem."""
         return normalize(self.aliases[0].name) or "unnamed"
 
 
 def normalize(name: str) -> str:
-    """macOS stores accents in another form than they are typed in, and a name may hold any bytes."""
+    """Make a name printable, and give its accents the form in which they are typed. macOS stores another."""
     return printable(unicodedata.normalize("NFC", name).strip())
 
 
@@ -54,7 +54,10 @@ class VideoIndex:
         self.distinctive_folders = set.union(*folders) - set.intersection(*folders)
 
     def find(self, line: str) -> list[VideoOnDisk]:
-        """Empty if the line is unclear. Several results are forms of one video, such as file and frames."""
+        """The video that a line names, in each of its forms, such as a file and a folder of frames.
+
+        The result is empty if the line matches no video, or several different ones.
+        """
         first_cell = re.split(r"[,;\t]", line)[0].strip('" ')
         without_label = re.sub(r"(\s+-?\d+)+$", "", first_cell)  # as in "fight/001.mp4 1"
         for text in map(normalize, (line, line.strip('" '), first_cell, without_label)):
@@ -62,7 +65,7 @@ class VideoIndex:
                 return self.by_name[text]
             path = PurePosixPath(text.replace("\\", "/").lower())
             parts = (path.with_suffix("") if path.suffix[1:] in VIDEOS else path).parts
-            # A list's leading folders may differ from those on disk, but a class's may not.
+            # Drop leading folders until the rest matches, but never one that tells videos apart.
             while (
                 parts and parts not in self.by_ending and parts[0] not in self.distinctive_folders
             ):
@@ -73,7 +76,7 @@ class VideoIndex:
         return []
 
     def read_list(self, path: Path) -> dict[str, list[VideoOnDisk]]:
-        """Each line, and what it names. The file is a table if a heading comes before any video."""
+        """Map each line to the videos that it names. If a heading comes first, only its column is read."""
         text = storage.read_text(path)
         lines = [line for line in text.splitlines() if line.strip(" \t,;") or line in self.by_name]
         before_videos = "\n".join(takewhile(lambda line: not self.find(line), lines))

@@ -42,9 +42,9 @@ class Reader:
     def __init__(
         self,
         source: Source,
-        fps: float,  # of the sampling
-        source_fps: float | None = None,  # of footage that does not state its rate
-        stats: list | None = None,  # of its files, if the caller has already looked at them
+        fps: float,  # the rate at which frames are sampled
+        source_fps: float | None = None,  # the rate of footage that does not state one
+        stats: list | None = None,  # source.stats(), if the caller already has them
         threads: int = 1,
     ) -> None:
         self.source, self.fps, self.source_fps, self.threads = source, fps, source_fps, threads
@@ -75,16 +75,20 @@ class Reader:
             self.coverage.is_machine_fault = isinstance(error, OSError | MemoryError)
 
     def sample(self, timed: TimedFrames, to_image: Callable) -> Iterator[Frame]:
-        """A frame is on show until the next one begins. The sampling clock stops during a gap."""
-        coverage = self.coverage
+        """Yield the frames that are on show at a sampling time. Each is on show until the next begins.
+
+        Sampling times are counted on a clock that stops during a gap.
+        """
         taken = 0  # samples so far
         # Each frame, its start on the sampling clock, and the length of the gaps before it.
         frames = (
-            (frame, start - coverage.gap_seconds, coverage.gap_seconds) for frame, start in timed
+            (frame, start - self.coverage.gap_seconds, self.coverage.gap_seconds)
+            for frame, start in timed
         )
         for (frame, _, gaps_before), (_, until, _) in pairwise(frames):
             check_length(until)
-            due = math.ceil((until - 0.002) * self.fps)  # containers round times to milliseconds
+            # The samples due by this frame's end. Video files round times, so 2 ms are allowed for.
+            due = math.ceil((until - 0.002) * self.fps)
             if due > taken:
                 image = to_image(frame)
                 pixels = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
@@ -92,7 +96,7 @@ class Reader:
                 start, end = taken / self.fps + gaps_before, due / self.fps + gaps_before
                 yield Frame(image, pixels, start, end, repeats=due - taken)
                 taken = due
-                coverage.seconds = max(coverage.seconds, until + gaps_before)
+                self.coverage.seconds = max(self.coverage.seconds, until + gaps_before)
         if not taken:
             raise ValueError("nothing in it can be decoded")
 

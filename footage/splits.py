@@ -1,6 +1,7 @@
 """A data set's own split into train and test, from its folders or its lists.
 
-Whatever looks like a split is either used or refused. It is never ignored.
+A side of the split is "train", "test" or "val". Whatever looks like a split is either used or refused.
+It is never ignored.
 """
 
 import re
@@ -33,7 +34,7 @@ def of_folders(parts: Sequence[str]) -> str | None:
 def side_in(name: str, followed_by: str = "(?![a-z])") -> str:
     """The side that a word anywhere in a name means, as in UCFCrimeTest or my_train_2.
 
-    It is "split" for that word itself, and "" if there is no such word.
+    The result is "split" if the word is "split", and "" if the name has no such word.
     """
     words = re.sub(r"(?=[A-Z][a-z])", " ", name).lower()
     match = re.search(rf"(?<![a-z]){SPLIT_WORD}{followed_by}", words)
@@ -41,9 +42,9 @@ def side_in(name: str, followed_by: str = "(?![a-z])") -> str:
 
 
 def naming_both_sides(paths: list[Path]) -> list[Path]:
-    """Those whose names hold a split's word, but only if both sides are among them.
+    """The paths whose names hold a word such as "train" or "test". Empty unless both sides occur.
 
-    A lone "train" may be part of a name, as in train_station.
+    A lone "train" may mean something else, as in train_station.
     """
     sides = {path: side_in(path.name) for path in paths}
     has_both = "train" in sides.values() and {"test", "val"} & set(sides.values())
@@ -51,7 +52,7 @@ def naming_both_sides(paths: list[Path]) -> list[Path]:
 
 
 def of_unknown_type(passed_over: list[Path]) -> list[Path]:
-    """A split may be in such a file, for example in splits.pkl."""
+    """The files that are not hidden, images or videos. One of them, such as splits.pkl, may hold a split."""
     visible = [path for path in passed_over if not path.name.startswith(".")]
     return [path for path in visible if path.suffix[1:].lower() not in IMAGES | VIDEOS]
 
@@ -104,7 +105,10 @@ def apply_lists(videos: list[VideoOnDisk], lists: list[Path], note: Note) -> lis
 def check_split(
     videos: list[VideoOnDisk], lists: list[Path], root: Path, note: Note
 ) -> list[VideoOnDisk]:
-    """Afterwards, either every video is in train or test, or none is."""
+    """Refuse an unclear or incomplete split, and use "val" as "test".
+
+    In the result, either every video is in train or test, or none is.
+    """
     example_of = {video.split: video.source.path for video in videos}  # for each side that occurs
     folders = {folder for video in videos for folder in video.source.path.relative_to(root).parents}
     unclear = naming_both_sides(sorted(folders)) if set(example_of) == {None} else []
@@ -114,7 +118,7 @@ def check_split(
             " call them train and test, or take these words out of their names"
         )
     if None in example_of and (len(example_of) > 1 or lists):
-        # A list may be empty or missing. Try those that exist, and the name of each one's partner.
+        # To name the likely cause, try each list's own name, and that name with "train" or "test" put in.
         names = [
             re.sub("(?<=[Tt])(rain|est)", replacement, file.name)
             for replacement in (r"\1", "rain", "est")

@@ -10,12 +10,17 @@ from .coverage import Coverage, TimedFrames, check_length
 from .video import Decoder, VideoFile
 
 LOOKAHEAD = 4  # frames that must confirm a jump of the clock
-LONGEST_STEP = 30.0  # seconds between two frames of a time-lapse
-LONGEST_PAUSE = 12 * 3600  # a clock that is set back can look like a jump of up to 26 hours
+LONGEST_STEP = 30.0  # the most seconds between two frames of a time-lapse
+LONGEST_PAUSE = (
+    12 * 3600
+)  # seconds. A clock that is set back can seem to jump up to 26 hours ahead.
 
 
 def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, float, float]]:
-    """Each frame, with its start and end. Gaps are added to `coverage`."""
+    """Yield each frame, with its start and end. Gaps are added to `coverage`.
+
+    A step is the time from one frame to the next.
+    """
     stream, frames = decoder.stream, iter(decoder)
     recent_steps = deque([1 / float(stream.guessed_rate or stream.average_rate or 25)], maxlen=9)
     upcoming = deque(islice(frames, LOOKAHEAD))
@@ -35,13 +40,14 @@ def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, flo
         ahead = [later - clock for later, _ in upcoming if later is not None]
         is_time_lapse = 0 < step <= LONGEST_STEP and ahead and abs(ahead[0] - 2 * step) < step / 4
         nearby = longest + LOOKAHEAD * usual
+        is_out_of_order = -1 <= step <= 0 and max(ahead, default=1) > 0
+        # This frame is far from the latest one, but a later frame is near it again.
+        is_wrong_timestamp = abs(step) > nearby and any(0 < lead <= nearby for lead in ahead)
         if 0 < step <= longest or is_time_lapse:
             recent_steps.append(max(step, 0.001))
-        elif -1 <= step <= 0 and max(ahead, default=1) > 0:  # this frame is out of order
+        elif is_out_of_order:
             step = 0
-        elif abs(step) > nearby and any(
-            0 < lead <= nearby for lead in ahead
-        ):  # one wrong timestamp
+        elif is_wrong_timestamp:
             step = usual
         elif 0 < step < LONGEST_PAUSE:  # the recorder paused, unless the file is damaged here
             is_damage = any(0 < damaged - clock < step + 0.01 for damaged in decoder.damaged_at)
@@ -69,7 +75,7 @@ def timed_frames(file: VideoFile, decoder: Decoder, coverage: Coverage) -> Timed
     # A cover picture or a still is a track with only one packet.
     if decoder.other_video_packets > len(decoder.container.streams.video):
         coverage.warning = "it has a second video track, which is not read: give each its own file"
-    unread = (end - coverage.gap_seconds) * decoder.unread_share(file)
-    missing = max(decoder.missing_seconds(file), unread)
-    if missing > max(0.25, 3 * (end - start)):
+    unread_seconds = (end - coverage.gap_seconds) * decoder.unread_share(file)
+    missing = max(decoder.missing_seconds(file), unread_seconds)
+    if missing > max(0.25, 3 * (end - start)):  # up to three frames or 0.25 s may be missing
         coverage.add_gap(end, end + missing, is_damage=True)

@@ -1,4 +1,4 @@
-"""Decodes a video file with FFmpeg, through PyAV. What decodes is trusted, and headers are not."""
+"""Decodes a video file with FFmpeg, through PyAV. It trusts the decoded frames over the headers."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -20,12 +20,15 @@ FORMATS = (
     "mov matroska avi mpegts mpeg asf flv dhav hxvs gif h264 hevc m4v mpegvideo mjpeg jpeg_pipe"
 )
 CONVERTIBLE_COLOURS = (1, 2, 4, 5, 6, 7, 9)  # the colour spaces that FFmpeg can turn into RGB
-KEY_FRAME_SLICE = 5  # a type of unit in H.264
+KEY_FRAME_SLICE = 5  # the type of the H.264 units (NAL units) that hold a key frame's slices
 ASF_FILE_PROPERTIES = bytes.fromhex("8ee400c00c205365")  # the end of that header's id
 
 
 class VideoFile(io.FileIO):
-    """Remembers a failed read. FFmpeg would take it for the end of the file, or for damage."""
+    """A file that stores a read error, for `open_container` to raise.
+
+    FFmpeg would take the error for the end of the file, or for damage.
+    """
 
     error: OSError | None = None
 
@@ -45,7 +48,7 @@ class VideoFile(io.FileIO):
 
 @contextmanager
 def open_container(file: VideoFile, source_fps: float | None = None) -> Iterator[Any]:
-    """`source_fps` is the rate of a raw stream that does not state one.
+    """Open the file with FFmpeg. `source_fps` is the rate of a raw stream that does not state one.
 
     A fault of the machine raises OSError, and a fault of the file raises ValueError.
     """
@@ -80,7 +83,10 @@ def main_track(container: Any) -> Any:
 
 
 def count_slices(packet: Any) -> int:
-    """In an H.264 key frame from mp4 or mkv. Each unit there has 4 bytes of length, then its type."""
+    """Count the slices of an H.264 key frame from mp4 or mkv.
+
+    The packet is a series of units. Each begins with 4 bytes of length, and then a byte with its type.
+    """
     rest, count = memoryview(packet), 0
     while len(rest) > 4:
         count += rest[4] % 32 == KEY_FRAME_SLICE
@@ -93,7 +99,7 @@ class Decoder:
 
     def __init__(self, container: Any, threads: int = 1) -> None:
         self.container, self.stream = container, main_track(container)
-        # More threads would lose more frames to damage at the very end of a file.
+        # With more than 4 threads, damage at the very end of a file would cost more frames.
         self.stream.thread_count = min(threads, 4)
         self.format = container.format.name.split(",")[0]
         self.padding = 8192 if self.format == "asf" else 4096  # bytes that may follow a packet
@@ -116,7 +122,7 @@ class Decoder:
         return duration - start if duration > start else duration  # some include the start time
 
     def all_packets(self) -> Iterator[Any]:
-        """They stop early where the file cannot be parsed, or where a new track begins."""
+        """Yield the packets of all tracks, until the file ends, cannot be parsed, or begins a new track."""
         for _ in range(self.container.size // 65536 + 1):
             with suppress(BlockingIOError):  # FFmpeg pauses after each 64 KB that it cannot read
                 with suppress(av.InvalidDataError, IndexError):
@@ -136,7 +142,7 @@ class Decoder:
             self.packets += 1
             self.position = max(self.position, (packet.pos or self.position) + packet.size)
             if packet.pos and self.format != "avi":  # AVI fills a pause with empty packets
-                if 0 < expected < packet.pos:
+                if 0 < expected < packet.pos:  # FFmpeg has skipped bytes that it could not parse
                     self.damaged_at.append(timestamp)
                 expected = max(expected, packet.pos + 1.1 * packet.size + self.padding)
             if packet.stream is self.stream:
@@ -148,7 +154,7 @@ class Decoder:
         # A last packet of None makes the decoder give up the frames that it still holds.
         for timestamp, packet in chain(self.main_packets(), [(0.0, None)]):
             if packet and not self.stream.codec_context.is_open:
-                # Threads share a frame's slices better than whole frames, but most have one slice.
+                # If a frame has several slices, give each thread a slice. That is better than a frame each.
                 self.stream.thread_type = "SLICE" if count_slices(packet) > 1 else "AUTO"
             try:
                 for frame in self.stream.decode(packet):
@@ -168,11 +174,13 @@ class Decoder:
         return max(unread - index_size, 0) / max(self.position, 1)
 
     def missing_seconds(self, file: VideoFile) -> float:
-        """How much longer the file says it is than what was read."""
+        """The length that the file declares, minus the length that was read."""
         seconds_read = self.latest_timestamp - (self.container.start_time or 0) / 1e6
-        size = self.container.size
-        # An AVI's count of frames may be too high. If it is really cut, FFmpeg lowers `duration`.
-        has_unread_bytes = size > 4 / 3 * (self.bytes_read + 64 * self.stream.frames + 16384)
+        bytes_explained = (
+            self.bytes_read + 64 * self.stream.frames + 16384
+        )  # with index and headers
+        has_unread_bytes = self.container.size > 4 / 3 * bytes_explained
+        # An AVI may declare too many frames and still be whole. If it is cut, FFmpeg lowers `duration`.
         if (
             self.format == "avi"
             and self.stream.duration == self.stream.frames
@@ -183,14 +191,16 @@ class Decoder:
         if self.format == "asf" and not self.container.duration:
             file.seek(0)
             properties = file.read(4096).partition(ASF_FILE_PROPERTIES)[2]
-            return seconds_read * (int.from_bytes(properties[24:32], "little") / size - 1)
+            return seconds_read * (
+                int.from_bytes(properties[24:32], "little") / self.container.size - 1
+            )
         return self.declared_length() - seconds_read
 
 
 def image_converter(stream: Any) -> Callable[[Any], Image.Image]:
     """A function from decoded frames to upright RGB images, no larger than a VLM is ever shown."""
     pixel_shape = float(stream.sample_aspect_ratio or 1)  # a pixel's width / height
-    # These are reused, since setting one up is slow. Two steps are faster than one that does both.
+    # Reformatters are slow to set up, so they are reused. Scaling and converting are faster as two steps.
     scaler, colour_converter = (av.video.reformatter.VideoReformatter() for _ in range(2))
 
     def convert(frame: Any) -> Image.Image:

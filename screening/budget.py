@@ -12,13 +12,16 @@ HIGH_QUALITY, LOW_QUALITY = 90, 50
 
 
 class Picture(NamedTuple):
-    time: float  # in the video
-    offset: int  # of its JPEG in the scratch file
+    time: float  # seconds from the video's start
+    offset: int  # where its JPEG begins in the scratch file
     size: int
 
 
 class PictureBudget:
-    """The number of events is known only at the video's end. Until then, JPEGs wait in a file."""
+    """Keeps each event's JPEGs in a scratch file, at two qualities.
+
+    The choice among them waits until the video's end, when the number of events is known.
+    """
 
     def __init__(self, scratch: IO[bytes], policy: Policy) -> None:
         self.scratch, self.policy = scratch, policy
@@ -40,7 +43,7 @@ class PictureBudget:
         return events
 
     def choices(self) -> Iterator[list[list[Picture]]]:
-        """First the quality is lowered, and then the number of pictures, down to one an event."""
+        """Yield ever smaller choices: high quality, low quality, then fewer pictures, down to one each."""
         yield self.events[HIGH_QUALITY]
         for count in range(self.policy.vlm_frames, 0, -1):
             fewer = replace(self.policy, vlm_frames=count)

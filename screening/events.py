@@ -21,7 +21,7 @@ HASH = "[0-9a-f]" * 32  # works as a glob, and as a regular expression
 
 
 def is_event_folder(folder: Path) -> bool:
-    """Whether a screener wrote it. Its pictures must not be screened as footage."""
+    """Whether the folder holds an event's pictures, which must not be screened as footage."""
     return bool(re.fullmatch(HASH, folder.name)) and folder.with_suffix(".json").exists()
 
 
@@ -54,7 +54,7 @@ class EventStore:
         storage.write(self.folder / f"{name}.json", json.dumps(answer), private=True)
 
     def save_pictures(self, jpegs: list[bytes]) -> list[str]:
-        """Store an event, unless it has been answered. Returns its pictures' paths from --out."""
+        """Store an event, unless it has been answered. Returns its pictures' paths, relative to --out."""
         name = storage.fingerprint([hashlib.sha256(jpeg).hexdigest() for jpeg in jpegs])
         pictures = [f"events/{name}/{number:02}.jpg" for number in range(len(jpegs))]
         if not self.answer(name):
@@ -77,7 +77,10 @@ class EventStore:
         return Stills(jpegs, [seconds - event["frames"][0] for seconds in event["frames"]])
 
     def delete_old_pictures(self, days: float, pending: Collection[str]) -> None:
-        """Half-written ones go too. The answers stay, so that the events are never sent again."""
+        """Delete the pictures, whole or half-written, of events that are older than `days` and not pending.
+
+        The answers stay, so that the events are never sent again.
+        """
         for folder in self.folder.glob(HASH):
             files = [*folder.glob("[0-9][0-9].jpg"), *folder.glob(f"{storage.PARTIAL}*")]
             with suppress(OSError):  # the user may have put other files into the folder

@@ -33,7 +33,9 @@ from . import preprocess
 class Window(NamedTuple):
     number: int
     frames: list[Frame]
-    log_odds: float  # of the footage as it is, or with boosted contrast if that is higher
+    log_odds: (
+        float  # the gate's output; for dark footage, the higher of the plain and the boosted one
+    )
     is_blank: bool
 
 
@@ -41,11 +43,9 @@ class Window(NamedTuple):
 class Event:
     start: float  # seconds
     end: float
-    score: float = -1.0  # of its highest stretch
+    score: float = -1.0  # the score of its highest stretch
     frames: list[float] = field(default_factory=list)  # the times of the frames chosen for the VLM
-    pictures: list[str] = field(
-        default_factory=list
-    )  # their JPEG files; only --role screen has any
+    pictures: list[str] = field(default_factory=list)  # their JPEG files, under --role screen
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Gate:
         self.threshold = lowest_score_sent(self.rules, self.rule)
 
     def judge(self, path: str | Path, fps: float | None = None) -> Verdict:
-        """`path` is a video file, or a folder with the frames of one video, 1 / `fps` seconds apart."""
+        """Screen a video file, or a folder with the frames of one video, 1 / `fps` seconds apart."""
         path = Path(path)
         sources = [listing.Source(path)]
         if path.is_dir():
@@ -99,7 +99,7 @@ class Gate:
         return Reader(source, self.recipe.fps, fps, stats, threads=torch.get_num_threads())
 
     def screen(self, reader: Reader, save_frames: SaveFrames) -> Verdict:
-        verdict = Verdict()
+        verdict = Verdict()  # the two generators below fill in its scores as they run
         flagged = self.flagged_stretches(self.scored_windows(reader, verdict), verdict)
         for _, group in itertools.groupby(flagged, lambda pair: pair[0]):  # by the event's number
             verdict.events.append(self.event((stretch for _, stretch in group), save_frames))
@@ -109,15 +109,15 @@ class Gate:
 
     def scored_windows(self, reader: Reader, verdict: Verdict) -> Iterator[Window]:
         """Score each window. Also add the scores to the verdict, and record blank frames as lost."""
-        # A --motion gate sees changes between frames, which a slow camera's repeated frames would hide.
+        # A --motion gate gets each repeated frame only once, since repeats would hide the motion.
         if self.recipe.motion:
             all_frames = preprocess.without_repeats(reader.frames())
         else:
             all_frames = with_repeats(reader.frames(), self.recipe.fps)
-        steps = enumerate(self.frames_by_window(all_frames))
+        numbered = enumerate(self.frames_by_window(all_frames))
         length = self.recipe.window
         total_log_odds = 0.0
-        while batch := list(itertools.islice(steps, min(self.recipe.batch, SMALL_BATCH))):
+        while batch := list(itertools.islice(numbered, min(self.recipe.batch, SMALL_BATCH))):
             batch_clips = [clip_of(frames[-length:], self.recipe) for _, frames in batch]
             scored = zip(batch, batch_clips, self.log_odds(batch_clips), strict=True)
             for (number, frames), clip, log_odds in scored:
@@ -134,9 +134,9 @@ class Gate:
                 yield Window(number, frames, log_odds, bool(is_blank.all()))
 
     def frames_by_window(self, frames: Iterator[Frame]) -> Iterator[list[Frame]]:
-        """One list for each window, which ends with its frames.
+        """Yield a list of frames for each window. The last `recipe.window` of them are the window itself.
 
-        With a stride, a frame may lie between two windows. The later window's list begins with it.
+        With a stride, some frames may lie between two windows. They begin the later window's list.
         """
         new = list(itertools.islice(frames, self.recipe.window))
         recent: deque[Frame] = deque(maxlen=max(self.recipe.hop, self.recipe.window))
@@ -185,7 +185,7 @@ class Gate:
 
     def choose_frames(self, stretch: list[Window]) -> list[Frame]:
         """The frames that the VLM is shown."""
-        # Windows may overlap, so a frame is known by its time.
+        # Windows may overlap. Keying the frames by their time keeps each of them once.
         by_time = {
             frame.start: (frame, window.log_odds) for window in stretch for frame in window.frames
         }
@@ -199,8 +199,8 @@ class Gate:
 
 
 def lowest_score_sent(rules: Rules, rule: str) -> float:
-    """Each rule comes down to one threshold on the score, which bisection finds."""
-    low, high = -100.0, 100.0  # log odds that are kept, and that are sent
+    """Find, by bisection, the lowest score that the rule sends. Every rule amounts to such a threshold."""
+    low, high = -100.0, 100.0  # log odds: the rule keeps `low`, and sends `high`
     while high - low > 1e-6:
         middle = (low + high) / 2
         low, high = (low, middle) if rules.sends(rule, middle) else (middle, high)

@@ -32,11 +32,14 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def subject_and_outcome(line: Line) -> tuple[int, int]:
-    """A later line on the same subject replaces the outcome. Both are hashes, to save memory."""
+    """What the line is about (usually a video), and what it says of that. Both are hashed, to save memory.
+
+    `Log` remembers only the latest outcome of each subject.
+    """
     if line["status"] in ("pending", "classified") or "gate" not in line:
-        # The outbox wrote this line, and no other replaces it.
+        # The outbox wrote this line. Its status is part of the subject, so no other status replaces it.
         return hash((line["video"], line["stamp"], line["status"])), 0
-    # Another release may read footage differently, so it screens the kept videos again.
+    # A "kept" verdict holds only for its release of FedGate, since another may read footage differently.
     release = line.get("release") if line["status"] == "kept" else None
     conditions = map(line.get, ("gate", "rule", "fps", "error"))
     return hash(line["video"]), hash((line["stamp"], line["status"], release, *conditions))
@@ -71,5 +74,5 @@ class Log:
 
 
 def open_privately(path: str, flags: int) -> int:
-    """This also creates the log, if it is new or has been rotated."""
+    """Open the log. If it is missing, as after a rotation, create it so that only its owner can read it."""
     return os.open(path, flags | os.O_CREAT, 0o600)

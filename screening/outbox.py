@@ -1,4 +1,4 @@
-"""The only way by which pictures leave a site.
+"""Sends the pictures of events to the server. No other code lets pictures leave a site.
 
 Until all its events are answered, a flagged video has a record in outbox/: a copy of its "pending"
 line. So its events are sent even if the log is rotated, or the recorder deletes the video.
@@ -25,8 +25,8 @@ from .log import Line, Log
 
 # These two statuses concern one request. Any other means that the server cannot be used at present.
 REFUSED, FAILED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.ABORTED
-MAX_REFUSALS = 4  # of one event in one run, since each try sends the pictures again
-COMMON_FIELDS = ("video", "stamp", "score", "bytes_sent", "doubt")  # of all a video's lines
+MAX_REFUSALS = 4  # a run then gives up on the event, since each try sends its pictures again
+COMMON_FIELDS = ("video", "stamp", "score", "bytes_sent", "doubt")  # repeated on each step's line
 
 
 def record_name(line: Line) -> str:
@@ -86,12 +86,13 @@ class Outbox:
             error = "an event's pictures are gone: screen the video again"
             return self.log_step(record, "error", error=error, **fields)
         # With --vlm-clears, the VLM may call one event normal and not another.
+        # The video gets the answer of its highest-scoring anomalous event, if it has one.
         worst = max(events, key=lambda event: (event["predicted"] != normal_class, event["score"]))
         self.log_step(record, "classified", **fields, **answer_in(worst))
         record["status"] = "classified"
 
     def get_answer(self, record: Line, number: int) -> dict:
-        """Empty if there is none yet. Pictures that have an answer are never sent again."""
+        """The VLM's answer for an event, or {}. The event is sent if it has no stored answer and is due."""
         event = record["segments"][number]
         name = name_of(event)
         answer = self.store.answer(name)
@@ -105,11 +106,13 @@ class Outbox:
         return answer
 
     def send(self, record: Line, number: int, name: str) -> dict:
-        """Send one event. If the VLM fails on it, only this event has to wait."""
+        """Send one event, and return its answer. If the VLM fails on it, return {} and schedule a retry."""
         problem = self.connection.call("Describe", pb.Empty()).vlm_problem
         if problem:
             raise Refusal(problem)
-        self.connection.last_problem = ""
+        self.connection.last_problem = (
+            ""  # so that the next problem is printed, even if it is the same
+        )
         stills = self.store.stills_to_send(record["segments"][number])
         new_total = {"bytes_sent": record["bytes_sent"] + stills.size}
         hashes = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs]

@@ -1,4 +1,4 @@
-"""Footage that the gate cannot judge as it is: with repeated frames, blank, dark or washed out.
+"""Handles footage that the gate cannot judge as it is: repeated, blank, dark or washed-out frames.
 
 Brightness is in grey levels, from 0 to 255. A block is 4x4 pixels, so a frame has 16x16 blocks.
 """
@@ -15,7 +15,7 @@ CODEC_NOISE = 6  # grey levels by which compression may change a repeated frame
 LONGEST_REPEAT = 10.0  # seconds. A frame that stays for longer is taken for a still scene.
 MIN_DETAIL = 0.7  # grey levels. Even a scene at a tenth of its daylight brightness has more.
 BACKGROUND_BLOCKS = 217  # of 256. The rest may hold a clock, a camera's name, or "no signal".
-MIN_MOVEMENT = 6.0  # grey levels of change in a block
+MIN_MOVEMENT = 6.0  # grey levels. A block that changes by more shows movement.
 LOW_CONTRAST = 90  # a clip with less is also scored with its contrast boosted
 NORMAL_CONTRAST = 135  # what it is boosted to
 MAX_GAIN = 16
@@ -27,7 +27,7 @@ GLOW_TERMS = np.column_stack([np.ones(256), X, Y, X * Y, X**2, Y**2])  # (256, 6
 
 
 def without_repeats(frames: Iterator[Frame]) -> Iterator[Frame]:
-    """Many recorders repeat a slow camera's frames to fill 25 fps. This joins the repeats again."""
+    """Merge each frame with its repeats. Many recorders repeat a slow camera's frames to fill 25 fps."""
     original = latest = next(frames, None)
     if original is None or latest is None:
         return
@@ -43,7 +43,7 @@ def without_repeats(frames: Iterator[Frame]) -> Iterator[Frame]:
 
 
 def is_repeat(frame: ndarray, original: ndarray) -> bool:  # each (64, 64, 3) uint8
-    """In dark footage, real movement changes the pixels little, so the tolerance is lower."""
+    """Whether the frames differ only by noise. Dark footage is allowed less, since its movement is faint."""
     change = abs(frame - original.astype(np.int16)).max()
     return change <= CODEC_NOISE and change <= max(1, contrast(original[None]) / 10)
 
@@ -57,7 +57,7 @@ def detail(blocks: ndarray) -> float:  # (16, 16)
 
 
 def blank_frames(clip: ndarray) -> ndarray:  # (T, 64, 64, 3) uint8 -> (T,) bool
-    """A covered lens, or a black, white or blue screen, has no detail, and nothing moves in it."""
+    """Which frames are blank: without detail or movement, like a covered lens or a plain blue screen."""
     is_blank = np.zeros(len(clip), bool)
     red, green, blue = np.moveaxis(clip, -1, 0)
     brightness = np.maximum(np.maximum(red, green), blue).astype(np.float32)  # light of any colour
@@ -66,7 +66,8 @@ def blank_frames(clip: ndarray) -> ndarray:  # (T, 64, 64, 3) uint8 -> (T,) bool
     is_edge = abs(np.diff(blocks, 2)) > 4 * MIN_DETAIL
     for t in np.flatnonzero(is_edge.mean(axis=(1, 2)) < 0.4):
         is_blank[t] = detail(blocks[t]) < MIN_DETAIL
-    # Someone may walk past a bare wall. The top and bottom rows may hold a clock, so they are skipped.
+    # If something moves between two blank frames, as when someone passes a bare wall, no frame is blank.
+    # The top and bottom rows may hold a clock, so they are skipped.
     for t in np.flatnonzero(is_blank[:-1] & is_blank[1:]):
         change = blocks[t + 1, 2:-2] - blocks[t, 2:-2]
         if abs(change - np.median(change)).max() > MIN_MOVEMENT:
@@ -75,18 +76,22 @@ def blank_frames(clip: ndarray) -> ndarray:  # (T, 64, 64, 3) uint8 -> (T,) bool
 
 
 def contrast(clip: ndarray) -> float:  # (T, 64, 64, colours)
-    """From the 5th to the 95th percentile, so that a white clock does not hide a dark scene."""
+    """The range of brightness, from the 5th to the 95th percentile so that a white clock does not count."""
     levels = np.sort(clip[:, ::4, ::4].reshape(-1, clip.shape[-1]), axis=0, kind="stable")
     return float(np.mean(levels[len(levels) * 19 // 20] - levels[len(levels) // 20]))
 
 
 def boost_contrast(clip: ndarray) -> ndarray:  # (T, 64, 64, 3) uint8
-    """The result is grey, since a lamp may light only one colour. Sensor noise is removed first."""
+    """Remove sensor noise, and raise the contrast towards NORMAL_CONTRAST.
+
+    The result is grey, since a lamp may light only one colour.
+    """
     grey = clip.mean(-1, np.float32, keepdims=True)  # (T, 64, 64, 1)
     background = grey.mean(0)
     variance = np.pad(grey.var(0)[..., 0], 1, mode="edge")  # of each pixel, over time
     variance = sliding_window_view(variance, (3, 3)).mean((2, 3))[..., None]  # (64, 64, 1)
     noise = np.quantile(variance, 0.25)  # in the calmest quarter of the frame, only noise varies
+    # Keep a pixel's changes only as far as its variance exceeds three times that of the noise.
     movement = (grey - background) * np.clip(1 - 3 * noise / (variance + 1e-6), 0, 1)
     gain = NORMAL_CONTRAST / max(contrast(grey), NORMAL_CONTRAST / MAX_GAIN)
     boosted = 120 + gain * (background + movement - background.mean())

@@ -10,7 +10,7 @@ from .events import LoggedEvent, name_of
 from .log import Line, read_lines
 
 CSV_HEADER = "time,video,start,end,score,class,frames_sent,bytes_sent,pictures,threshold,frames"
-MAX_SHOWN = 200  # events and errors in report.md. events.csv has all events.
+MAX_SHOWN = 200  # the most events, and the most errors, in report.md. events.csv has all events.
 
 
 def position(line: Line, number: int) -> str:
@@ -19,7 +19,7 @@ def position(line: Line, number: int) -> str:
 
 
 def read_events(log: Path) -> tuple[list[LoggedEvent], dict[str, Line]]:
-    """Each event once, newest first, and the last line of each video."""
+    """Return the log's distinct events, newest first, and the last line of each video."""
     events: dict[str, LoggedEvent] = {}  # by name
     name_at: dict[str, str] = {}  # by position
     steps = []  # the lines about sending one event, each with the bytes that it sent
@@ -28,14 +28,14 @@ def read_events(log: Path) -> tuple[list[LoggedEvent], dict[str, Line]]:
     for line in read_lines(log):
         for number, entry in enumerate(line.get("segments", [])):
             name = name_of(entry) or position(line, number)
-            if line["status"] != "flagged":  # those are never sent, so no step refers to them
+            if line["status"] != "flagged":  # "flagged" events are not sent, so they have no steps
                 name_at[position(line, number)] = name
             event = events.setdefault(name, {"time": line["time"]})
             event |= entry | {"video": line["video"], "threshold": line.get("threshold")}
-        video = line["video"], line["stamp"]
+        version = line["video"], line["stamp"]  # a video that changes gets a new stamp
         if "segment" in line:
-            steps.append((line, max(line["bytes_sent"] - bytes_so_far[video], 0)))
-        bytes_so_far[video] = line.get("bytes_sent", 0)
+            steps.append((line, max(line["bytes_sent"] - bytes_so_far[version], 0)))
+        bytes_so_far[version] = line.get("bytes_sent", 0)
         last_lines[line["video"]] = line
 
     for line, size in steps:
@@ -49,7 +49,7 @@ def read_events(log: Path) -> tuple[list[LoggedEvent], dict[str, Line]]:
             event["frames_sent"] = event.get("frames_sent", 0) + len(line["sha256"])
             event["bytes_sent"] = event.get("bytes_sent", 0) + size
 
-    # An event that 0.1 or 0.2 flagged and did not send may be in the log again, with its pictures.
+    # Releases 0.1 and 0.2 logged unsent events without pictures. Drop any that were logged again with them.
     starts = {(event["video"], event["start"]) for event in events.values() if "pictures" in event}
     distinct = [
         {"frames_sent": 0, "bytes_sent": 0, "class": event.get("predicted", "")} | event

@@ -56,7 +56,7 @@ class Screener:
             storage.write(self.gate_file, packed)
 
     def load_gate(self) -> None:
-        """Raises a Refusal if the newest gate has no threshold for the rule. No older one is used."""
+        """Load the gate file. If it has no threshold for the rule, raise a Refusal, which stops screening."""
         modified = self.gate_file.stat().st_mtime_ns
         self.gate = Gate(self.gate_file, self.options)
         self.gate_modified = modified
@@ -66,7 +66,7 @@ class Screener:
     # One recording.
 
     def log_key(self, recording: Recording) -> Line:
-        """The fields that a verdict depends on. It is reused while they stay the same."""
+        """The log fields that a verdict depends on. The verdict is reused while they stay the same."""
         return {
             "video": str(recording.source.path),
             "stamp": storage.fingerprint(recording.stats),
@@ -87,12 +87,12 @@ class Screener:
                 return record["status"]
             if self.log.has(line | {"status": "classified"}):
                 return "classified" if self.outbox else "flagged"
-        # What was only flagged, under --model, must still be sent once there is a server.
+        # A "flagged" verdict, from --model, is not reused once there is a server to send its events to.
         statuses = ["kept"] if self.outbox else ["kept", "flagged"]
         return next((status for status in statuses if self.log.has(key | {"status": status})), "")
 
     def screen_if_needed(self, recording: Recording) -> None:
-        recording.due_at = time.monotonic() + RETRY_SECONDS  # if this fails, others go first
+        recording.due_at = time.monotonic() + RETRY_SECONDS  # it is retried then, if this try fails
         reader = self.gate.reader(recording.source, self.source_fps, recording.stats)
         if not self.cached_status(recording):
             self.log_verdict(recording, self.screen(reader, recording.size), reader)
@@ -117,16 +117,15 @@ class Screener:
         line = self.log_key(recording) | {"score": verdict.highest, "bytes_sent": 0}
         line |= {"segments": events, "unseen": verdict.unseen, "doubt": verdict.doubt}
         if reader.coverage.is_machine_fault:
-            # Only a part was read. Under another stamp, this verdict is not reused for the whole.
+            # Only a part was read. Change the stamp, so that this verdict is not reused for the whole.
             line["stamp"] = storage.fingerprint(recording.stats, len(verdict.windows))
         if not events:
             line |= {"status": "kept", "predicted": self.normal_class}
-            self.log.add(line)
-        elif self.outbox:
-            line["status"] = "pending"
+        else:
+            line["status"] = "pending" if self.outbox else "flagged"
+        if events and self.outbox:
             self.outbox.add(dict(line))  # a copy, since the outbox's thread changes it
         else:
-            line["status"] = "flagged"
             self.log.add(line)
         unseen = f"{total_seconds(verdict.unseen):.1f} s unseen" if verdict.unseen else ""
         remarks = filter(None, [f"score {verdict.highest:.3f}", unseen, verdict.doubt])
@@ -144,7 +143,7 @@ class Screener:
     # Many recordings.
 
     def screen_once(self, scanner: Scanner) -> Counter[str]:
-        """Returns how many videos end with each status. Those pending from earlier runs count too."""
+        """Screen each recording, and count the videos by status, including any pending from earlier runs."""
         earlier = dict(self.outbox.pending) if self.outbox else {}
         scanner.scan()
         for recording in scanner.recordings.values():
@@ -166,7 +165,7 @@ class Screener:
             next_scan = time.monotonic() + pause
             try:
                 if time.monotonic() > next_cleanup:
-                    # Every hundredth of --keep-days, and at least once an hour.
+                    # Clean up after each hundredth of --keep-days, and at least once an hour.
                     interval = min(self.options.keep_days * 24 * 3600 / 100, 3600)
                     next_cleanup = time.monotonic() + interval
                     delete_old_pictures(self.options)
@@ -181,7 +180,7 @@ class Screener:
         while scanner.lost:
             if not self.cached_status(scanner.lost[0]):
                 self.log_error(scanner.lost[0], "it was deleted or overwritten before it was read")
-            scanner.lost.pop(0)  # only now, since a full disk may keep the line from the log
+            scanner.lost.pop(0)  # only after logging, which may fail on a full disk
         if self.gate_file.stat().st_mtime_ns != self.gate_modified:
             self.load_gate()
         for recording in scanner.due(self.gate.id):
@@ -211,7 +210,7 @@ def run(paths: list[str], options: Options, source_fps: float | None = None) -> 
     if not paths:
         raise Refusal("nothing to screen: name files or folders after the options")
     for path in paths:
-        if "://" in str(path):  # it is not printed, since it may hold a password
+        if "://" in str(path):  # the URL is not printed, since it may hold a password
             raise Refusal(
                 "a URL cannot be screened: record the stream into a folder, and --watch that"
             )

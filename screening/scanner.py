@@ -20,19 +20,24 @@ WARN_AFTER = 120  # seconds for which a file may keep changing, before the user 
 class Recording:
     source: Source
     stats: list[tuple[str, int, int, int]]  # from Source.stats()
-    due_at: float  # in time.monotonic(): when it has settled, or may be tried again
+    due_at: float  # the time.monotonic() at which --settle has passed, or a retry is allowed
     warn_at: float  # when to say that it is still being written
-    inode: int = 0  # of its first file
-    checksum: int = 0  # of the end of that file
-    screened_by: str = ""  # the id of a gate
+    # The first file's inode, and a checksum of its end, identify the recording if it is renamed.
+    inode: int = 0
+    checksum: int = 0
+    screened_by: str = ""  # the id of the latest gate that screened it, if any
 
     @property
     def size(self) -> int:
         return sum(size for _, size, _, _ in self.stats)
 
+    @property
+    def first_file_size(self) -> int:
+        return [size for _, size, _, _ in self.stats][0]
+
 
 def checksum_before(source: Source, end: int) -> int:
-    """Of the 4 KB before this position in the source's first file."""
+    """A checksum of the 4 KB before position `end` in the source's first file, or 0 if that is unreadable."""
     with suppress(OSError, ValueError):
         listing.require_file(Path(source.files()[0]))
         with open(source.files()[0], "rb") as file:
@@ -42,14 +47,17 @@ def checksum_before(source: Source, end: int) -> int:
 
 
 def is_lost(old: Recording, new: Recording | None) -> bool:
-    """`new` has the inode that `old` had. If it is `old` renamed or grown, then nothing is lost."""
+    """Whether `old` was deleted or overwritten, and not merely renamed or grown.
+
+    `new` is the recording that now has its inode, if there is one.
+    """
     if not old.size:
         return False
     if not new or new.size < old.size:
         return True
-    # A deleted file's inode is soon given to another file, so under a new name the bytes decide.
+    # If the name has changed, compare the bytes, since a deleted file's inode is soon given to another.
     is_renamed = new.source.path != old.source.path
-    return is_renamed and checksum_before(new.source, old.stats[0][1]) != old.checksum
+    return is_renamed and checksum_before(new.source, old.first_file_size) != old.checksum
 
 
 class Scanner:
@@ -67,7 +75,7 @@ class Scanner:
             for folder in listing.walk(path, errors.append, skip=is_event_folder):
                 passed_over += folder.passed_over
                 yield from folder.sources
-            # What cannot be listed may be a video file. If it is not, reading it logs the error.
+            # Treat a path that cannot be listed as a video file. If it is not one, reading it logs an error.
             for error in errors:
                 if Path(error.filename) == path or not isinstance(error, FileNotFoundError):
                     yield Source(Path(error.filename))
@@ -82,7 +90,7 @@ class Scanner:
         now = time.monotonic()
         before, self.recordings = self.recordings, {}
         unread = {path: old for path, old in before.items() if not old.screened_by}
-        # An unread file is still screened if a link has since been pointed away from it.
+        # Keep each unread file that still exists, even if a link has since been pointed away from it.
         sources = {
             path: old.source
             for path, old in unread.items()
@@ -100,7 +108,7 @@ class Scanner:
             new = self.recordings[path] = Recording(source, stats, now + self.settle, warn_at)
             with suppress(OSError, IndexError):  # it has just been deleted
                 new.inode = Path(source.files()[0]).stat().st_ino
-                new.checksum = checksum_before(source, stats[0][1])
+                new.checksum = checksum_before(source, new.first_file_size)
             if warn_at < now:
                 say(f"{path}: is still being written, and is not screened until that stops")
                 new.warn_at = float("inf")
@@ -108,7 +116,7 @@ class Scanner:
         self.lost += [old for old in unread.values() if is_lost(old, by_inode.get(old.inode))]
 
     def due(self, gate_id: str) -> list[Recording]:
-        """What this gate should screen now: new footage first, and then what an earlier gate saw."""
+        """The recordings that this gate should screen now: new ones first, then those an earlier gate saw."""
         now = time.monotonic()
         due = [
             recording

@@ -1,4 +1,4 @@
-"""Migrates the outbox of 0.1 and 0.2, which held an event's pictures in outbox/<record>-<n>.frames."""
+"""Migrates the outbox of releases 0.1 and 0.2, which kept pictures in outbox/<record>-<n>.frames."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ from .outbox import read_records, record_name, write_record
 
 
 def migrate_outbox(store: EventStore) -> None:
-    """The old files are deleted last, so a crash loses nothing."""
+    """Move pending pictures into events/. The old files are deleted last, so a crash loses nothing."""
     outbox = store.out / "outbox"
     legacy_files = list(outbox.glob(f"{HASH}-[0-9]*.frames"))
     if not legacy_files:
