@@ -11,9 +11,7 @@ from .video import Decoder, VideoFile
 
 LOOKAHEAD = 4  # frames that must confirm a jump of the clock
 LONGEST_STEP = 30.0  # the most seconds between two frames of a time-lapse
-LONGEST_PAUSE = (
-    12 * 3600
-)  # seconds. A clock that is set back can seem to jump up to 26 hours ahead.
+LONGEST_PAUSE = 12 * 3600  # a clock that is set back can look like a jump of up to 26 hours
 
 
 def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, float, float]]:
