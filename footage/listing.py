@@ -73,9 +73,7 @@ class Listing:
 
     folder: Path
     sources: list[Source] = field(default_factory=list)
-    text_files: list[Path] = field(
-        default_factory=list
-    )  # text and index files, which hold no footage
+    text_files: list[Path] = field(default_factory=list)  # text and index files
     passed_over: list[Path] = field(default_factory=list)  # the rest, which a warning counts
 
 

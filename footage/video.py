@@ -176,10 +176,9 @@ class Decoder:
     def missing_seconds(self, file: VideoFile) -> float:
         """The length that the file declares, minus the length that was read."""
         seconds_read = self.latest_timestamp - (self.container.start_time or 0) / 1e6
-        bytes_explained = (
-            self.bytes_read + 64 * self.stream.frames + 16384
-        )  # with index and headers
-        has_unread_bytes = self.container.size > 4 / 3 * bytes_explained
+        size = self.container.size
+        # Whether over a quarter is unread, allowing 64 bytes of index a frame and 16 KB of headers.
+        has_unread_bytes = size > 4 / 3 * (self.bytes_read + 64 * self.stream.frames + 16384)
         # An AVI may declare too many frames and still be whole. If it is cut, FFmpeg lowers `duration`.
         if (
             self.format == "avi"
@@ -191,9 +190,7 @@ class Decoder:
         if self.format == "asf" and not self.container.duration:
             file.seek(0)
             properties = file.read(4096).partition(ASF_FILE_PROPERTIES)[2]
-            return seconds_read * (
-                int.from_bytes(properties[24:32], "little") / self.container.size - 1
-            )
+            return seconds_read * (int.from_bytes(properties[24:32], "little") / size - 1)
         return self.declared_length() - seconds_read
 
 
