@@ -123,9 +123,8 @@ class Training:
         file = self.folder / CHECKPOINT_FILE
         start = checkpoints.resume(file, pooled.model, recipe, policy)
         federation = Federation(start, file, LocalSites(sites), pooled.model)
-        if (
-            not self.is_federated
-        ):  # centralized training uses Federation only to save and to validate
+        if not self.is_federated:
+            # A centralized training uses Federation only to save and to validate.
             federation.save_each(centralized_rounds(pooled, federation, sites))
         federation.train()  # runs any rounds that are left, and then validates
 

@@ -78,9 +78,8 @@ def vlm_columns(
     if not model:  # the VLM alone; "if_sent" is the class that it would name in a hybrid
         as_hybrid = np.array([answer.probabilities[1] for answer in answers])
         columns["if_sent"] = metrics.most_likely(as_hybrid)
-    elif (
-        has_gate
-    ):  # a hybrid: the gate's score is divided among the classes by the VLM's probabilities
+    elif has_gate:
+        # In a hybrid, the gate's score is divided among the classes by the VLM's probabilities.
         score = model.rules.score(model.log_odds)
         probabilities[~has_answer, :-1] = 1 / len(classes.anomalies)
         probabilities *= score[:, None]

@@ -76,10 +76,8 @@ class Site:
                 reply = self.do(task)
                 outcome = f"loss {reply.loss:.3f}" if task.job == pb.Task.TRAIN else "done"
                 say(f"{task.title}: {outcome} in {time.monotonic() - started:.1f} s")
-            elif task.title not in (
-                "",
-                last_title,
-            ):  # there is no work, and the server's status has changed
+            elif task.title not in ("", last_title):
+                # There is no work, and the server's status has changed.
                 say(task.title)
 
     def do(self, task: pb.Task) -> pb.Reply:
