@@ -37,7 +37,7 @@ def as_failure() -> Iterator[None]:
 class Backend:
     def __init__(self, policy: Policy, options: Options, hardware: Hardware) -> None:
         self.policy = policy
-        self.trial: list[float] = []  # its answer to the question that `check` asks
+        self.trial: list[float] = []  # the VLM's answer to the trial question, set by `check`
         self.lock = threading.Lock()  # the VLM takes one request at a time
         self.model: RemoteVLM | LocalVLM
         if "://" in options.vlm:
@@ -48,13 +48,15 @@ class Backend:
             self.model = local.LocalVLM(options.vlm, policy.vlm_size, hardware)
 
     def check(self) -> str:
-        """Make sure that the VLM is there and can answer a trial question. Returns its identity."""
+        """Return a text that identifies the VLM. Also ask it a trial question, until it has answered one."""
         try:
             with as_failure():
                 identity = self.model.identity()
             self.trial = self.trial or self.second_stage(trial_stills(self.policy)).tolist()
         except Failure as failure:
-            if failure.kind is Kind.REQUEST:  # no video was at fault
+            if (
+                failure.kind is Kind.REQUEST
+            ):  # the trial request is valid, so the set-up is at fault
                 failure.kind = Kind.SETUP
             raise
         return identity
@@ -74,10 +76,12 @@ class Backend:
 
 
 def trial_stills(policy: Policy) -> Stills:
-    """A simple picture of a fire, in as many frames as a video sends, and as wide as those."""
+    """The trial question's frames: --vlm-frames copies of a fire, drawn as an orange triangle."""
     side = policy.vlm_size
     image = Image.new("RGB", (side, side * 3 // 4), "dimgrey")
-    ImageDraw.Draw(image).regular_polygon((side / 2, side / 2, side / 4), 3, fill="orangered")
+    ImageDraw.Draw(image).regular_polygon(
+        (side / 2, side / 2, side / 4), n_sides=3, fill="orangered"
+    )
     seconds = [float(n) for n in range(policy.vlm_frames)]
     return Stills([vlm.as_jpeg(image, side, quality=75)] * len(seconds), seconds)
 
@@ -100,5 +104,6 @@ def check_stills(stills: Stills) -> None:
                 raise OSError("too large")
             image.load()
     except (OSError, Image.DecompressionBombError):
-        cause = f"a frame must be a complete JPEG of at most {MAX_VLM_SIZE} pixels a side"
-        raise Failure(Kind.REQUEST, cause) from None
+        raise Failure(
+            Kind.REQUEST, f"a frame must be a complete JPEG of at most {MAX_VLM_SIZE} pixels a side"
+        ) from None

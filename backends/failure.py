@@ -23,7 +23,7 @@ class Kind(Enum):
 
 
 class Failure(Refusal):
-    status = 0  # of the HTTP response, if there was one
+    status = 0  # the HTTP status, or 0 if the failure was no HTTP error
     retry_after = 0.0  # the seconds that the server asked us to wait
 
     def __init__(self, kind: Kind, cause: str, message: str = "") -> None:
@@ -33,7 +33,7 @@ class Failure(Refusal):
 
 
 def retry_after(error: HTTPError) -> float:
-    """The header holds seconds or a date."""
+    """The seconds to wait, from the Retry-After header, which holds seconds or a date. 0 without one."""
     header = error.headers.get("Retry-After", "")
     with suppress(ValueError):
         return max(0.0, float(header))
@@ -45,9 +45,10 @@ def retry_after(error: HTTPError) -> float:
 def kind_and_cause(error: Exception) -> tuple[Kind, str]:
     if isinstance(error, HTTPError):
         status = f"the VLM's server answers HTTP {error.code}"
+        # 408 is a timeout, 409 a conflict, and 429 too many requests.
         if error.code in (408, 409, 429) or error.code >= 500:
             return Kind.TRANSIENT, f"{status}: it is busy or has failed"
-        if error.code in (400, 413, 422):
+        if error.code in (400, 413, 422):  # the request is malformed, too large or unusable
             return (
                 Kind.REQUEST,
                 f"{status}: it refuses these frames, perhaps as too many or too large",

@@ -15,11 +15,12 @@ from .generative import Generative
 from .siglip import SigLIP
 
 ALTERNATIVES = f"give --vlm a folder, an OpenAI-compatible URL, {SMALL_VLM}, or none"
-SMALLER = {"Qwen/Qwen3-VL-4B-Instruct": 4.44e9, "Qwen/Qwen3-VL-2B-Instruct": 2.13e9}  # parameters
+# The models that we suggest if memory is short, and their numbers of parameters.
+SMALLER = {"Qwen/Qwen3-VL-4B-Instruct": 4.44e9, "Qwen/Qwen3-VL-2B-Instruct": 2.13e9}
 
 
 def fetch(name: str, *files: str) -> Path:
-    """A model's folder. From Hugging Face, only these files are downloaded."""
+    """Return the model's folder. Unless `name` is a folder, download these files from Hugging Face."""
     return Path(
         name if Path(name).is_dir() else snapshot_download(name, allow_patterns=list(files))
     )
@@ -28,13 +29,13 @@ def fetch(name: str, *files: str) -> Path:
 class LocalVLM:
     def __init__(self, name: str, side: int, hardware: Hardware) -> None:
         self.name, self.side, self.device = name, side, hardware.device
-        self.loaded: SigLIP | Generative | None = None
+        self.loaded: SigLIP | Generative | None = None  # `ask` loads it when it is needed
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
             self.config = transformers.AutoConfig.from_pretrained(fetch(name, "config.json"))
             self.is_siglip = self.config.model_type == "siglip"
-            # On a CPU, the generative models have only been run in float32.
+            # On a CPU, the generative models use float32, since we have not tested them there in bfloat16.
             use_bfloat16 = hardware.bfloat16 and (self.is_siglip or self.device.type != "cpu")
             self.dtype = (
                 torch.bfloat16 if use_bfloat16 or self.device.type == "mps" else torch.float32
@@ -44,7 +45,7 @@ class LocalVLM:
                 if self.is_siglip
                 else transformers.AutoModelForImageTextToText
             )
-            self.require_enough_memory()
+            self.require_supported_and_small_enough()
             self.folder = fetch(name, "*.json", "*.txt", "*.jinja", "model*.safetensors")
         except Refusal:
             raise
@@ -58,7 +59,7 @@ class LocalVLM:
         cause = " ".join(str(error).split())[:160] or type(error).__name__
         return Refusal(f"the VLM {self.name} cannot be loaded ({cause}): {ALTERNATIVES}")
 
-    def require_enough_memory(self) -> None:
+    def require_supported_and_small_enough(self) -> None:
         if self.config.model_type not in ("qwen3_vl", "qwen3_vl_moe", "smolvlm", "siglip"):
             raise Refusal(
                 f"the VLM {self.name} is not Qwen3-VL, SmolVLM2 or fixed-size SigLIP: {ALTERNATIVES}"
@@ -67,7 +68,7 @@ class LocalVLM:
             return
         with torch.device("meta"):
             parameters = self.model_class.from_config(self.config).num_parameters()
-        gib_per_parameter = 1.15 * self.dtype.itemsize / 2**30  # with room for activations
+        gib_per_parameter = 1.15 * self.dtype.itemsize / 2**30  # 15% more, for activations
         needed = parameters * gib_per_parameter
         free = machine.memory(self.device) / 2**30
         if needed > free:
@@ -82,7 +83,7 @@ class LocalVLM:
     def identity(self) -> str:
         files = [
             (file.name, file.stat().st_size, file.stat().st_mtime_ns)
-            for file in self.folder.glob("[!.]*.*")
+            for file in self.folder.glob("[!.]*.*")  # not the hidden files
         ]
         return f"{self.name} {self.dtype} {self.side} {sorted(files)}"
 
@@ -93,7 +94,7 @@ class LocalVLM:
                 self.folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True
             )
             network = network.to(self.device)
-        except (MemoryError, torch.OutOfMemoryError):  # another try may find the memory free
+        except (MemoryError, torch.OutOfMemoryError):  # no Refusal, since a retry may work
             raise
         except Exception as error:  # such as a quantized model whose library is missing
             raise self.load_error(error) from None

@@ -17,23 +17,26 @@ from ..vlm import Question, Stills
 from .failure import Failure, Kind, kind_and_cause, retry_after
 from .reply import probabilities
 
+Frame = list[dict]  # two parts of a chat message: a caption and an image
 DEADLINE = 600  # seconds for one answer
-# A dialect is a set of request parameters. Servers refuse different ones, and a model that thinks
-# first needs more tokens. The first question tries these in turn, and the first that works is used.
+# A dialect is a set of request parameters. Some servers refuse some parameters, and a reasoning model
+# needs more than 64 tokens. So `choose_dialect` tries these in turn, and the first that works is kept.
 DIALECTS: list[dict] = [
     {"temperature": 0, "max_tokens": 64, "logprobs": True, "top_logprobs": 20},
     {"temperature": 0, "logprobs": True, "top_logprobs": 5},
     {"temperature": 0},
     {},
 ]
-LONGEST_WAIT = 900  # seconds. A server that asks for more is not waited for.
+LONGEST_WAIT = 900  # seconds. If a server asks us to wait for longer, the request fails.
 
 
 class RemoteVLM:
     def __init__(self, url: str, name: str | None) -> None:
         self.name = name
-        self.dialect: dict | None = None
-        self.waits: list[int] = []  # seconds before each further try, unless the server names them
+        self.dialect: dict | None = None  # chosen at the first question
+        # The seconds to wait before each retry. There are no retries unless the caller fills this
+        # list, as experiment/answers.py does.
+        self.waits: list[int] = []
         try:
             parts = urlsplit(url.strip())
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -43,8 +46,8 @@ class RemoteVLM:
             raise Refusal(
                 "--vlm is not a valid http or https URL: write any / ? # in a password as %2F %3F %23"
             )
-        path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self.host, self.path = parts.netloc.rpartition("@")[2], path
+        self.host = parts.netloc.rpartition("@")[2]  # without any "user:password@"
+        self.path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self.connection_type = HTTPSConnection if parts.scheme == "https" else HTTPConnection
         self.query = f"?{parts.query}" if parts.query else ""
         key = os.environ.get("FEDGATE_VLM_KEY", "").strip()
@@ -54,14 +57,16 @@ class RemoteVLM:
         basic = (
             base64.b64encode(login.encode()).decode() if parts.username or parts.password else ""
         )
-        self.authorization = f"Bearer {key}" if key else f"Basic {basic}" if basic else ""
+        self.headers = {"Content-Type": "application/json", "User-Agent": "FedGate"}
+        if key or basic:
+            self.headers["Authorization"] = f"Bearer {key}" if key else f"Basic {basic}"
         self.secrets = [key, basic, parts.password, unquote(parts.password or ""), parts.query]
 
     def __str__(self) -> str:
         return "a model server"
 
     def without_secrets(self, text: str) -> str:
-        """A server may echo a key or a password, and a terminal may be logged."""
+        """Replace keys and passwords with ***. A server may echo them, and our output may be logged."""
         for secret in filter(None, self.secrets):
             text = text.replace(secret, "***")
         return text
@@ -71,7 +76,7 @@ class RemoteVLM:
             try:
                 return self.request_once(path, body)
             except Failure as failure:
-                seconds = failure.retry_after or wait
+                seconds = failure.retry_after or wait  # the server's own figure comes first
                 if failure.kind is not Kind.TRANSIENT or seconds > LONGEST_WAIT:
                     raise
                 say(f"waiting {seconds:.0f} s: {failure.cause}")
@@ -79,25 +84,29 @@ class RemoteVLM:
         return self.request_once(path, body)
 
     def request_once(self, path: str, body: dict | None) -> Any:
-        """It uses no proxy and follows no redirect, so frames go only to the address in --vlm."""
-        seconds = DEADLINE if body else 10
-        headers = {"Content-Type": "application/json", "User-Agent": "FedGate"}
-        headers |= {"Authorization": self.authorization} if self.authorization else {}
+        """POST the body, or GET if there is none, and return the reply's JSON.
+
+        No proxy is used and no redirect is followed, so frames go only to the address in --vlm.
+        """
+        seconds = DEADLINE if body else 10  # a GET only lists the models, which is quick
+        method, data = ("POST", json.dumps(body)) if body else ("GET", None)
         connection = self.connection_type(self.host, timeout=seconds)
         text = ""
-        # The socket's own timeout starts anew with each byte, so a reply could trickle for ever.
-        deadline = threading.Timer(seconds, lambda: sock.shutdown(socket.SHUT_RDWR))
-        deadline.daemon = True
         try:
             connection.connect()
-            sock = connection.sock
             end_time = time.monotonic() + seconds
-            deadline.start()
-            method, data = ("POST", json.dumps(body)) if body else ("GET", None)
-            connection.request(method, self.path + path + self.query, data, headers)
-            response = connection.getresponse()
-            text = response.read().decode(errors="replace")
-            if time.monotonic() >= end_time:
+            # Shut the socket down when the time is up. Its own timeout starts anew with each byte,
+            # so a slow reply could go on for ever.
+            timer = threading.Timer(seconds, connection.sock.shutdown, args=[socket.SHUT_RDWR])
+            timer.daemon = True
+            timer.start()
+            try:
+                connection.request(method, self.path + path + self.query, data, self.headers)
+                response = connection.getresponse()
+                text = response.read().decode(errors="replace")
+            finally:
+                timer.cancel()
+            if time.monotonic() >= end_time:  # the timer may have cut the reply short
                 raise TimeoutError
             if response.status != 200:
                 raise HTTPError(path, response.status, "", response.headers, None)
@@ -108,42 +117,44 @@ class RemoteVLM:
                 failure.status, failure.retry_after = error.code, retry_after(error)
             raise failure from None
         finally:
-            deadline.cancel()
             connection.close()
 
     def served_model(self) -> dict:
-        """The model's entry in /models. The server may start late or change it, so it is not cached."""
+        """Fetch the model's entry in /models. It is not cached, since the server may change its model."""
         listing = self.request("/models")
         models = (listing.get("data") if isinstance(listing, dict) else listing) or []
         if not models:
             raise Failure(Kind.TRANSIENT, "the VLM's server has no model yet: load or pull one")
-        named = [
+        matching = [
             entry
             for entry in models
             if not self.name or entry["id"] in (self.name, f"{self.name}:latest")
         ]
-        if len(named) != 1:
+        if len(matching) != 1:
             cause = "choose one of the models of the VLM's server with --vlm-model"
             served = ", ".join(entry["id"] for entry in models)
             raise Failure(Kind.SETUP, cause, self.without_secrets(served))
-        return named[0]
+        return matching[0]
 
     def identity(self) -> str:
-        """All that the server tells of its model, except fields that change with every request."""
-        entry = self.served_model() | {"permission": None}
-        is_now = abs((entry.get("created") or 0) - time.time()) < 10
-        return f"{self.host}{self.path} {entry | {'created': None} if is_now else entry}"
+        """The server's address and its entry for the model, without what changes with every request."""
+        entry = self.served_model()
+        entry["permission"] = None  # vLLM puts a new random id here each time
+        # Some servers give the time of the request as "created". A time within 10 s of now is dropped.
+        if abs((entry.get("created") or 0) - time.time()) < 10:
+            entry["created"] = None
+        return f"{self.host}{self.path} {entry}"
 
     def release(self) -> None:
-        """The model takes none of our memory."""
+        """Do nothing, since a remote model takes none of our memory."""
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
-        frames: list[dict] = []
+        frames: list[Frame] = []
         for jpeg, seconds in zip(stills.jpegs, stills.seconds, strict=True):
             uri = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
-            # The text between the images also keeps a server from merging them.
-            frames.append({"type": "text", "text": f"Frame at {seconds:.1f} seconds:"})
-            frames.append({"type": "image_url", "image_url": {"url": uri}})
+            # The caption gives the time, and also keeps a server from merging adjacent images.
+            caption = {"type": "text", "text": f"Frame at {seconds:.1f} seconds:"}
+            frames.append([caption, {"type": "image_url", "image_url": {"url": uri}}])
         model = self.served_model()["id"]
         if self.dialect is None:
             self.dialect = self.choose_dialect(model, frames, questions[0])
@@ -156,16 +167,17 @@ class RemoteVLM:
                 say(f"the VLM's answer names no class: {text[:400]!r}")
         return answers
 
-    def choose_dialect(self, model: str, frames: list[dict], question: Question) -> dict:
-        """The first dialect that gets an answer. This also checks that the server reads every frame."""
+    def choose_dialect(self, model: str, frames: list[Frame], question: Question) -> dict:
+        """Return the first dialect that gets an answer, and check that the server reads every frame."""
         for dialect in DIALECTS:
             try:
                 reply = self.chat(dialect, model, frames, question)
             except Failure as failure:
-                if failure.status == 500:
+                if failure.status == 500:  # the server has failed, or its model takes no images
                     self.require_images(dialect, model, frames, question)
-                is_refused = failure.kind is Kind.REQUEST or failure.status == 403
-                if not is_refused or dialect is DIALECTS[-1]:
+                # Some servers answer 403 (Forbidden) to a parameter that they forbid, such as logprobs.
+                may_be_the_dialect = failure.kind is Kind.REQUEST or failure.status == 403
+                if not may_be_the_dialect or dialect is DIALECTS[-1]:
                     raise
                 continue
             if any(probabilities(reply["choices"][0], question.options)):
@@ -174,36 +186,41 @@ class RemoteVLM:
             text = self.without_secrets(reply["choices"][0]["message"]["content"] or "")
             raise Failure(Kind.REQUEST, "the VLM's answer names no class", text)
 
-        def tokens(parts: list[dict]) -> int:
-            return prompt_tokens(self.chat(dialect, model, parts, question))
+        def tokens_with(shown: list[Frame]) -> int:
+            return prompt_tokens(self.chat(dialect, model, shown, question))
 
-        # A full context drops frames in silence. The last frame then costs far less than the first.
+        # A server whose context is too short drops frames without saying so. The sign of this is
+        # that the last frame adds less than half as many tokens to the prompt as the first.
         if prompt_tokens(reply):
-            last = prompt_tokens(reply) - tokens(frames[:-2])
-            if last < (tokens(frames[:2]) - tokens([])) / 2:
-                cause = (
-                    "the VLM's server drops frames: raise its context length, or lower --vlm-frames"
+            added_by_last = prompt_tokens(reply) - tokens_with(frames[:-1])
+            added_by_first = tokens_with(frames[:1]) - tokens_with([])
+            if added_by_last < added_by_first / 2:
+                raise Failure(
+                    Kind.SETUP,
+                    "the VLM's server drops frames: raise its context length, or lower --vlm-frames",
                 )
-                raise Failure(Kind.SETUP, cause)
         return dialect
 
     def require_images(
-        self, dialect: dict, model: str, frames: list[dict], question: Question
+        self, dialect: dict, model: str, frames: list[Frame], question: Question
     ) -> None:
-        """A server that answers the text alone, and fails on the frames again, is not merely busy."""
+        """Ask without the frames, and then with them. Raise if only the frames get HTTP 500."""
         self.chat(dialect, model, [], question)
         try:
             self.chat(dialect, model, frames, question)
         except Failure as failure:
             if failure.status == 500:
-                cause = "the VLM's server takes no images: serve a vision model (llama-server needs --mmproj)"
-                raise Failure(Kind.SETUP, cause) from None
+                raise Failure(
+                    Kind.SETUP,
+                    "the VLM's server takes no images: serve a vision model (llama-server needs --mmproj)",
+                ) from None
 
-    def chat(self, dialect: dict, model: str, frames: list[dict], question: Question) -> dict:
-        message = {"role": "user", "content": [*frames, {"type": "text", "text": question.text}]}
+    def chat(self, dialect: dict, model: str, frames: list[Frame], question: Question) -> dict:
+        parts = [part for frame in frames for part in frame]
+        message = {"role": "user", "content": [*parts, {"type": "text", "text": question.text}]}
         return self.request("/chat/completions", dialect | {"model": model, "messages": [message]})
 
 
 def prompt_tokens(reply: dict) -> int:
-    """0 if the server does not tell."""
+    """The length of the prompt in tokens, as the server reports it, or 0 if it does not."""
     return (reply.get("usage") or {}).get("prompt_tokens") or 0

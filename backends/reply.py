@@ -1,4 +1,4 @@
-"""Finds which option a model server's reply names. An unclear reply names none."""
+"""Finds the option that a model server's reply names. An unclear reply counts as naming no option."""
 
 import math
 import re
@@ -8,33 +8,36 @@ from string import ascii_uppercase as LETTERS
 LEAD = r"""(?ix: \A\W*(option\W+)?
     | [^.\n]* (answer | _box | boxed | (option|choice)\ is | "(option|choice|letter|class|label)")
       (\ is)? \W* (option\W*)? )"""
+# Words that keep a mention from being the answer, as in "the wrong answer is B".
 DOUBT = r"(?i)\b(no|not|never|cannot|unlikely|least|wrong|incorrect|out|if|whether)\b|n't|\?"
+# A negation and the rest of its sentence. "There is no violence" does not name the class Violence.
 DENIAL = r"(?i)\b(no|not|without|nothing)\b[^.\n]*"
 
 
 def named_option(reply: str, options: dict[str, str]) -> int | None:
-    """The option that a reply begins with or calls the answer, unless it doubts it or names another."""
+    """The index of the option that the reply begins with, or calls the answer.
+
+    It is None if there is no such option, or if the reply doubts it or goes on to name another.
+    """
+    # Drop the model's reasoning, even if its <think> block was never closed.
     reply = reply.rpartition("</think>")[2].partition("<think>")[0].strip()
-    for (
-        name,
-        description,
-    ) in options.items():  # the prompt's description may hold a "no", or a class's name
+    # Drop descriptions that were copied from the prompt. They may hold a "no", or another class's name.
+    for name, description in options.items():
         reply = re.sub(re.escape(f"{name}: {description}"), name, reply, flags=re.IGNORECASE)
     # In "A man walks", the A is not an option.
     letters = [rf"\b(?![AI] [a-z]){letter}\b" for letter in LETTERS[: len(options)]]
     names = [rf"\b(?i:{re.escape(name)})\b" for name in options]
     for number, (letter, name) in enumerate(zip(letters, names, strict=True)):
+        # An answer is the letter, the name or both, and no further word follows it directly.
         answer = rf"(?:{letter}\W*{name}|{letter}(?!\W*{name})|{name})(?! *\w)"
-        other_letters = [other for other in letters if other != letter]
-        other_names = [other for other in names if other != name]
         for match in re.finditer(rf"(?P<lead>{LEAD}){answer}", reply):
             rest = reply[match.end() :]
-            clause = re.split(r"[.,:;(\n]| [-–—] ", rest)[0]  # what follows it is an explanation
+            # Doubt counts only up to the end of the answer's clause. After that comes an explanation.
+            clause = re.split(r"[.,:;(\n]| [-–—] ", rest)[0]
             has_doubt = re.search(DOUBT, f"{match['lead']} {clause}")
-            has_other_letter = any(re.search(other, rest) for other in other_letters)
-            # "There is no violence" does not name the class Violence.
+            has_other_letter = any(re.search(other, rest) for other in letters if other != letter)
             has_other_name = any(
-                re.search(other, re.sub(DENIAL, "", rest)) for other in other_names
+                re.search(other, re.sub(DENIAL, "", rest)) for other in names if other != name
             )
             if not (has_doubt or has_other_letter or has_other_name):
                 return number
@@ -42,9 +45,9 @@ def named_option(reply: str, options: dict[str, str]) -> int | None:
 
 
 def probabilities(choice: dict, options: dict[str, str]) -> list[float]:
-    """From the log-probabilities at the answer's letter. Without them, the named option gets 1.
+    """Each option's probability, from the log-probabilities of the tokens at the answer's letter.
 
-    All are 0 if the reply names no option.
+    If the server sent none, the named option gets 1. If the reply names no option, all get 0.
     """
     named = named_option(choice["message"]["content"] or "", options)
     if named is None:

@@ -18,7 +18,7 @@ class SigLIP:
         self.text_vector = cache(self.encode_text)
 
     def encode_text(self, caption: str) -> Tensor:  # (D,)
-        # It was trained on padded text.
+        # Pad the text to the full length, as in SigLIP's training.
         length = self.network.config.text_config.max_position_embeddings
         tokens = self.tokenizer(
             caption.lower(), padding="max_length", max_length=length, truncation=True
@@ -41,11 +41,10 @@ class SigLIP:
     def ask(
         self, images: list[Image.Image], seconds: list[float], questions: list[Question]
     ) -> list[list[float]]:
-        frames = self.encode_frames(images)
+        video_vector = self.encode_frames(images)
         answers = []
         for question in questions:
             captions = [CAPTION.format(description=words) for words in question.options.values()]
-            # (options,)
-            cosines = torch.stack([self.text_vector(caption) for caption in captions]) @ frames
+            cosines = torch.stack([self.text_vector(text) for text in captions]) @ video_vector
             answers.append((self.network.logit_scale.float().exp() * cosines).softmax(0).tolist())
         return answers

@@ -1,1 +1,1 @@
-"""What FedGate adds to the paper, as plain functions on arrays. The method calls each in one line."""
+"""What FedGate adds to the paper, as plain functions on arrays."""

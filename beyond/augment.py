@@ -9,9 +9,10 @@ from ..config import Recipe
 
 
 def vary(x: Tensor, recipe: Recipe, rng: Generator | None) -> list[Tensor]:
-    """(B, T, 3, 64, 64) from 0 to 1 -> batches around 0, one for each size of crop.
+    """Turn clips (B, T, 3, 64, 64) with pixels from 0 to 1 into a list of batches, centred on 0.
 
-    Only training passes `rng`.
+    The list has one batch, unless clips are cropped: crops differ in size, so each is its own batch.
+    The random changes need `rng`, which only training passes.
     """
     if rng and recipe.jitter:
         x = torch.stack([jitter(clip, rng) for clip in x])
@@ -22,7 +23,7 @@ def vary(x: Tensor, recipe: Recipe, rng: Generator | None) -> list[Tensor]:
 
 
 def motion(x: Tensor) -> Tensor:  # (B, T, ...) -> (B, T - 1, ...)
-    """The changes between frames. They hide the scene, which a model would otherwise memorize."""
+    """The differences between consecutive frames. They omit the scene, which a model would memorize."""
     change = x.diff(dim=1)
     return change.sign() * torch.log1p(50 * change.abs())  # amplifies faint, distant movement
 

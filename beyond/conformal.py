@@ -1,6 +1,7 @@
 """Screening's default rule, whose threshold bounds the expected share of missed anomalies.
 
-It scores each stretch of consecutive windows, since the mean over an hour would hide a short event.
+A stretch is --segment consecutive windows. The rule scores each stretch, since the mean over an hour
+of video would hide a short event.
 """
 
 import math
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 
 def stretches(windows: Iterable[T], length: int) -> Iterator[list[T]]:
-    """Every `length` consecutive windows. A video with fewer has one shorter stretch."""
+    """Yield every run of `length` consecutive windows. If there are fewer, yield them as one stretch."""
     remaining = iter(windows)
     stretch = deque(islice(remaining, length), maxlen=length)
     yield list(stretch)
@@ -31,7 +32,10 @@ def highest(log_odds: ndarray, length: int) -> float:  # (W,)
 
 
 def threshold(anomalies: ndarray, max_miss: float) -> float | None:
-    """The k-th lowest of n scores. A new anomaly falls below it with probability k / (n + 1) at most."""
+    """The k-th lowest of the scores of n anomalies, or None if n is too small for `max_miss`.
+
+    A new anomaly scores below it with probability at most k / (n + 1), which k keeps within `max_miss`.
+    """
     exact_max_miss = Fraction(str(max_miss))  # as floats, 0.29 * 100 is below 29
     k = math.floor(exact_max_miss * (len(anomalies) + 1))
     return float(np.sort(anomalies)[k - 1]) if k else None
@@ -42,5 +46,5 @@ def anomalies_needed(max_miss: float) -> int:
 
 
 def sends(log_odds: ndarray, p: ndarray, threshold: float | None) -> ndarray:
-    """A score of 0.5 or more is always sent, however high the threshold."""
+    """Whether to send each video: yes, unless its log odds are below the threshold and p is below 0.5."""
     return ~((log_odds < threshold) & (p < 0.5))

@@ -5,15 +5,16 @@ from numpy import ndarray
 
 
 def fit(log_odds: ndarray, anomalous: ndarray) -> tuple[float, float]:
-    """The slope and bias of least log loss. The slope is positive, so videos keep their ranking."""
+    """Search a grid for the slope and bias of least log loss. Slopes are positive, to keep the ranking."""
     positives, negatives = anomalous.sum(), (~anomalous).sum()
     # Platt's targets stop short of 0 and 1, which keeps a small set from giving a steep slope.
     target = np.where(anomalous, (positives + 1) / (positives + 2), 1 / (negatives + 2))
     centre = log_odds.mean()
     slopes = np.geomspace(0.1, 20, 200) / (log_odds.std() or 1.0)
     offsets = np.linspace(-8, 8, 321)
-    lines = (slope * (log_odds - centre) + offsets[:, None] for slope in slopes)  # each (321, N)
-    losses = np.array([(np.logaddexp(0, line) - target * line).mean(1) for line in lines])
-    best_slope, best_offset = np.unravel_index(losses.argmin(), losses.shape)  # in (200, 321)
-    slope = float(slopes[best_slope])
-    return slope, float(offsets[best_offset] - slope * centre)
+    # For each slope, the calibrated log odds z have the shape (offsets, videos).
+    calibrated = (slope * (log_odds - centre) + offsets[:, None] for slope in slopes)
+    losses = np.array([(np.logaddexp(0, z) - target * z).mean(1) for z in calibrated])
+    slope_index, offset_index = np.unravel_index(losses.argmin(), losses.shape)
+    slope = float(slopes[slope_index])
+    return slope, float(offsets[offset_index] - slope * centre)

@@ -11,14 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 
 def needs_float32(operation: Callable, x: Tensor) -> bool:
-    if operation in (F.linear, Tensor.mean):  # they cost little, and logits keep all their digits
+    if operation in (F.linear, Tensor.mean):  # cheap in float32, and the logits stay precise
         return True
     # On a CPU, torch 2.13 gets this kernel's gradient wrong in bfloat16 if the input has exactly 2 frames.
     return operation is F.conv3d and x.is_cpu and x.shape[2] == 2 and torch.is_grad_enabled()
 
 
 class Float32Ops(TorchFunctionMode):
-    """Sees each operation of any model, and runs those that need float32 outside autocast."""
+    """Intercepts every torch operation, and turns autocast off for those that need float32."""
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None
@@ -43,7 +43,7 @@ class Hardware(NamedTuple):
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """For a forward pass. bfloat16 has float32's range, so the loss needs no scaling."""
+        """Run a forward pass in this precision. bfloat16 has float32's range, so the loss is not scaled."""
         if not self.bfloat16:
             yield
             return

@@ -6,22 +6,22 @@ from torch.nn import functional as F
 
 from ..config import Recipe
 
-SMALL_BATCH = 8  # windows, where memory matters more than the number of calls
+SMALL_BATCH = 8  # windows at a time on a CPU, where a larger batch mostly costs memory
 
 
 def scoring_batch(recipe: Recipe, device: torch.device) -> int:
-    """The windows that are scored at once. With few, a GPU would wait for Python."""
+    """How many windows to score at once. A GPU gets more, since it would otherwise wait for Python."""
     if device.type == "cpu":
         return min(recipe.batch, SMALL_BATCH)
     return min(8 * recipe.batch, 32)
 
 
 def max_pool(x: Tensor, sizes: tuple[int, int, int]) -> Tensor:  # (B, C, T, H, W)
-    """Like F.max_pool3d with sizes of 1 or 2, but without a gradient it skips finding the indices."""
+    """F.max_pool3d for sizes of 1 or 2. With gradients off, it saves finding where each maximum is."""
     if torch.is_grad_enabled():
         with torch.autocast(x.device.type, enabled=False):  # autocast would copy x to float32
             return F.max_pool3d(x, sizes)
-    for axis, size in enumerate(sizes, 2):
+    for axis, size in enumerate(sizes, start=2):  # the axes T, H and W
         if size == 2:
-            x = torch.maximum(*x.unfold(axis, 2, 2).unbind(-1))
+            x = torch.maximum(*x.unfold(axis, 2, 2).unbind(-1))  # the larger of each adjacent pair
     return x

@@ -7,17 +7,22 @@ from numpy import ndarray
 
 
 def focus(windows: list[range], scores: ndarray, count: int) -> list[int]:
-    """Choose this many frames, with more of them where the windows' scores are high."""
+    """Choose up to `count` frames, which lie closer together where the windows' scores are high."""
     by_frame = np.zeros(windows[-1].stop)
     for window, score in zip(windows, scores, strict=True):
         by_frame[window] += score
-    weights = 1 + 20 * by_frame
+    weights = (
+        1 + 20 * by_frame
+    )  # a frame that scores 1 weighs 21 times as much as one that scores 0
     quantiles = (np.arange(count) + 0.5) / count
     return np.unique(np.searchsorted(weights.cumsum(), quantiles * weights.sum())).tolist()
 
 
 def in_orders(ask: Callable, offers: list[list[str]], orders: int) -> ndarray:  # (offers, C)
-    """Small models favour one letter, so each offer's answers are summed over rotations of its options."""
+    """Ask each question with its options in up to `orders` rotations, and sum the answers.
+
+    An offer is the classes that one question lists. Rotating them offsets a model's bias for one letter.
+    """
     counts = [min(orders, len(offer)) for offer in offers]
     rotations = [
         offer[n:] + offer[:n]

@@ -29,7 +29,7 @@ extendedKeyUsage = clientAuth
 
 
 def issue(folder: Path, clients: int) -> None:
-    """Write server.pem and site-<n>.pem, except those that are there."""
+    """Write server.pem and each site-<n>.pem, unless the file already exists."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     storage.write(folder / ".gitignore", "*\n")
     if not (folder / "server.pem").exists() and any(folder.glob("site-*.pem")):
@@ -61,16 +61,16 @@ def make_key_file(name: str, scratch: Path) -> bytes:
     key = openssl("ecparam -name prime256v1 -genkey -noout")
     (scratch / "key").write_bytes(key)
     request = f"req -new -config config -key key -subj /CN={name}"
-    terms = f"-sha256 -days 36500 -set_serial {secrets.randbits(63)}"
+    certificate_flags = f"-sha256 -days 36500 -set_serial {secrets.randbits(63)}"
     if name == "server":
-        return key + openssl(f"{request} -x509 -extensions server {terms}")
-    sign = f"x509 -req -CA ../server.pem -extfile config -extensions site {terms}"
+        return key + openssl(f"{request} -x509 -extensions server {certificate_flags}")
+    sign = f"x509 -req -CA ../server.pem -extfile config -extensions site {certificate_flags}"
     _, server_certificate = read(scratch.parent / "server.pem", parts=2)
-    return key + openssl(sign, openssl(request)) + server_certificate
+    return key + openssl(sign, stdin=openssl(request)) + server_certificate
 
 
 def read(path: Path, parts: int) -> list[bytes]:
-    """The key and the certificates in a key file."""
+    """Return the key and the certificates in a key file, which must hold `parts` of them in all."""
     if not path.is_file():
         raise Refusal(
             f"there is no key file {path}: copy this site's site-<n>.pem from the server's keys folder"
@@ -82,7 +82,7 @@ def read(path: Path, parts: int) -> list[bytes]:
         raise Refusal(
             f"{path} is not a key file for this role: copy it again from the server's keys folder"
         )
-    # A key that was pasted may be indented, or have lost its line breaks.
+    # Rebuild the lines of each block, since a pasted key may be indented, or have lost its line breaks.
     return [b"\n".join([begin, *body.split(), end, b""]) for begin, body, end in blocks]
 
 

@@ -26,22 +26,22 @@ T = TypeVar("T")
 VERSION = ("fedgate-protocol", "4")  # the header of every call
 MAX_MESSAGE = 32 * 2**20  # bytes that the server accepts in a message, besides the model's
 MAX_MODEL = 2**30  # bytes
-MAX_VIDEOS = 1_000_000  # that a site may declare
-MAX_QUEUED = 16  # requests that wait for the VLM
+MAX_VIDEOS = 1_000_000  # the most videos that a site may declare
+MAX_QUEUED = 16  # the most requests that may wait for the VLM
 HEARTBEAT_SECONDS = 2
-HEARTBEAT_TIMEOUT = 18  # seconds without one, after which a node counts as dead
-AN_HOUR = 3_600_000  # milliseconds
-# The statuses by which a server refuses a call. A bad link can give any other, so those are retried.
+HEARTBEAT_TIMEOUT = 18  # seconds without a heartbeat, after which a node counts as dead
+HOUR_MS = 3_600_000
+# The statuses by which a server refuses a call. Any other status may come from a bad link, and is retried.
 REFUSALS = ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "PERMISSION_DENIED", "UNIMPLEMENTED")
 SETTINGS = {
     "grpc.keepalive_time_ms": 30_000,  # pings keep a router from forgetting an idle connection
     "grpc.keepalive_timeout_ms": 120_000,
-    # On a slow link, HTTP/2's acknowledgements queue behind the model.
-    "grpc.http2.ping_timeout_ms": AN_HOUR,
-    "grpc.http2.settings_timeout": AN_HOUR,
+    # Wait long for HTTP/2's acknowledgements. On a slow link, they queue behind the model's weights.
+    "grpc.http2.ping_timeout_ms": HOUR_MS,
+    "grpc.http2.settings_timeout": HOUR_MS,
     "grpc.http2.max_pings_without_data": 0,  # no limit on the pings that are sent
     "grpc.http2.max_ping_strikes": 0,  # nor on those that are received
-    "grpc.so_reuseport": 0,
+    "grpc.so_reuseport": 0,  # so that a second server cannot share the port
     "grpc.enable_http_proxy": 0,
     "grpc.max_reconnect_backoff_ms": 2000,
 }
@@ -53,7 +53,7 @@ SITE_SETTINGS = {
 
 
 def pack(weights: Weights) -> bytes:
-    """Kernels travel channels-last, as they lie in memory, so that neither end has to transpose them."""
+    """The weights as bytes. 3D kernels are sent channels-last, as they lie in memory, to save a copy."""
     stored = {name: t.movedim(1, -1) if t.dim() == 5 else t for name, t in weights.items()}
     return safetensors.torch.save({name: t.cpu().contiguous() for name, t in stored.items()})
 
@@ -75,23 +75,23 @@ def check_address(address: str | None, flag: str) -> str:
 def listen(
     address: str, key_folder: Path, clients: int, weights: Weights
 ) -> tuple[grpc.Server, int]:
-    """A server, not yet started, that only holders of this federation's keys can call, and its port."""
+    """Return a server that is not yet started, and its port. A caller needs a key of this federation."""
     model_bytes = sum(tensor.nbytes for tensor in weights.values())
     if model_bytes > MAX_MODEL:
         raise Refusal(
             f"the model has {model_bytes / 2**30:.1f} GiB, and the limit is 1: use --in-process"
         )
     keys.issue(key_folder, clients)
-    key, certificate = keys.read(key_folder / "server.pem", 2)
+    key, certificate = keys.read(key_folder / "server.pem", parts=2)
     credentials = grpc.ssl_server_credentials(
         [(key, certificate)], certificate, require_client_auth=True
     )
     settings = SETTINGS | {"grpc.max_receive_message_length": model_bytes + MAX_MESSAGE}
-    calls = 8 * clients + 2 * MAX_QUEUED  # the most at one time, each in a thread of its own
+    max_calls = 8 * clients + 2 * MAX_QUEUED  # at one time, each in a thread of its own
     server = grpc.server(
-        ThreadPoolExecutor(calls, CALL_THREADS),
+        ThreadPoolExecutor(max_calls, thread_name_prefix=CALL_THREADS),
         options=list(settings.items()),
-        maximum_concurrent_rpcs=calls,
+        maximum_concurrent_rpcs=max_calls,
     )
     try:
         return server, server.add_secure_port(check_address(address, "--listen"), credentials)
@@ -102,13 +102,14 @@ def listen(
 
 
 class Connection:
-    """A site's end. Heartbeats have a channel of their own, where no model can hold them up."""
+    """A site's connection to the server. Heartbeats use a second channel, so weights cannot delay them."""
 
     def __init__(self, options: Options) -> None:
         self.address = check_address(options.server, "--server")
         self.key_file = options.key
-        self.process = secrets.token_hex(8)
-        self.last_problem = ""  # so that it is printed only once
+        self.process = secrets.token_hex(8)  # lets the server tell apart processes with one key
+        # `say_waiting` does not print the same problem twice in a row. Callers clear this on success.
+        self.last_problem = ""
         self.channels: list[grpc.Channel] = []
         self.closed = threading.Event()
         self.connect(keys.of_site(options.key))
@@ -133,7 +134,10 @@ class Connection:
             channel.close()
 
     def send_heartbeats(self) -> None:
-        """Calls have no deadline, since a link may be slow. They end when heartbeats go unanswered."""
+        """Send heartbeats until `close`, and reconnect whenever the server stops answering them.
+
+        Reconnecting also cancels any call that hangs. Those calls have no deadline, since a link may be slow.
+        """
         last_answer = time.monotonic()
 
         def on_answer(call: grpc.Future) -> None:
@@ -158,7 +162,7 @@ class Connection:
         return getattr(self.stub, method)(request, metadata=[VERSION])
 
     def transient_cause(self, error: grpc.RpcError) -> str:
-        """Why a call failed. Raises a Refusal if trying again cannot help."""
+        """Return why a call failed, if trying again may help. Otherwise raise a Refusal."""
         details = error.details() or ""  # gRPC has no status codes for faults of TLS
         if "CERTIFICATE_VERIFY_FAILED" in details:
             raise Refusal(
@@ -188,7 +192,7 @@ class Connection:
                 time.sleep(0.5)
 
     def try_once(self, action: Callable, *arguments: object) -> None:
-        """Print any failure, and go on. A screener must keep gating whatever the server does."""
+        """Run the action, and only print a failure. Screening must go on whatever the server does."""
         try:
             try:
                 action(*arguments)
@@ -196,7 +200,7 @@ class Connection:
                 self.say_waiting(self.transient_cause(error))
         except (Refusal, OSError) as problem:
             self.say_waiting(str(problem))
-            # The key may have been replaced, or may be in the middle of being copied.
+            # Reconnect if the key file has changed. It cannot be read while it is still being copied.
             with suppress(Refusal, OSError):
                 if keys.of_site(self.key_file) != self.key_parts:
                     self.connect(keys.of_site(self.key_file))

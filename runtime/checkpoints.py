@@ -1,4 +1,4 @@
-"""checkpoint.safetensors: a training after its latest round, from which it can resume."""
+"""checkpoint.safetensors holds the state of a training after its latest round, so that it can resume."""
 
 import math
 from contextlib import suppress
@@ -18,7 +18,7 @@ CHECKPOINT_FILE = "checkpoint.safetensors"
 
 class RoundRecord(NamedTuple):
     loss: float
-    sites: list[int]  # that took part
+    sites: list[int]  # the sites that took part in the round
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Checkpoint:
     policy: Policy
     sites: dict[int, Declaration] = field(default_factory=dict)
     history: list[RoundRecord] = field(default_factory=list)
-    # At the start of each round, and after the last. NaN where it was not measured.
+    # One loss at the start of each round, and one after the last. NaN means that it was not measured.
     validation_losses: list[float] = field(default_factory=list)
     validation: list[ValidationScore] | None = None  # None until training is over
     validated_by: list[int] = field(default_factory=list)  # the sites that have sent their scores
-    state: Weights = field(default_factory=dict)  # the optimizer's, for the next round
+    state: Weights = field(default_factory=dict)  # the optimizer's state, for the next round
     refitted: Weights = field(default_factory=dict)  # the last layer, after --refit
 
     @property
@@ -48,16 +48,16 @@ class Checkpoint:
         return range(len(self.history), self.recipe.rounds)
 
     def with_policy(self, policy: Policy, segment: int) -> "Checkpoint":
-        """These settings need no training. Another --segment needs the validation scores again."""
+        """A copy with this policy and --segment. A changed --segment discards the validation scores."""
         validation = self.validation if segment == self.recipe.segment else None
         recipe = replace(self.recipe, segment=segment)
         return replace(self, recipe=recipe, policy=policy, validation=validation)
 
     def finished_model(self) -> weights_file.SavedModel:
-        """A gate's thresholds are chosen here, so another policy needs no training."""
+        """The model to save. A gate's thresholds are chosen only now, so a new policy needs no training."""
         is_gate = self.recipe.task == "binary"
         rules = choose_rules(self.validation or [], self.policy) if is_gate else None
-        weights = self.weights | self.refitted if self.uses_refit else self.weights
+        weights = (self.weights | self.refitted) if self.uses_refit else self.weights
         return weights_file.SavedModel(weights, self.recipe, self.policy, rules)
 
     def write(self, path: Path) -> None:
@@ -77,7 +77,7 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """What an earlier release did not store gets an empty value."""
+    """Read a checkpoint of any release. Fields that an earlier release did not store are left empty."""
     tensors, metadata = weights_file.unpack(path.read_bytes(), path)
 
     def tensors_in(prefix: str) -> Weights:
@@ -86,7 +86,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         }
 
     sites = {int(site): Declaration(**entry) for site, entry in metadata.get("sites", {}).items()}
-    if metadata.get("release") != VERSION:
+    if metadata.get("release") != VERSION:  # see Declaration.is_from_this_release
         sites = {site: declaration._replace(anomalies=None) for site, declaration in sites.items()}
     history = [RoundRecord(row.get("loss"), row.get("sites", [])) for row in metadata["history"]]
     losses = metadata.get("validation_losses", [None] * len(history))
@@ -107,7 +107,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def resume(path: Path, model: nn.Module, recipe: Recipe, policy: Policy) -> Checkpoint:
-    """The checkpoint in this file, with today's policy. Without a file, the start of a training."""
+    """Read the checkpoint, and give it this policy. If there is no file, start a new training."""
     if not path.exists():
         return Checkpoint(weights_of(model), recipe, policy)
     checkpoint = read_checkpoint(path)
@@ -122,8 +122,8 @@ def stored_settings(folder: Path) -> dict[str, Any]:
         return {}
     checkpoint = read_checkpoint(folder / CHECKPOINT_FILE)
     policy = checkpoint.policy
-    # The finished model has the latest policy. If it is missing or damaged, it will be made again.
+    # Prefer the finished model's policy, which is newer. A missing or damaged model will be made again.
     with suppress(Refusal, OSError):
         policy = weights_file.read_model(folder / weights_file.MODEL_FILE).policy
-    # A checkpoint of format 1 has no policy.
+    # A checkpoint of format 1 stored no policy, and `read_checkpoint` marks that by empty descriptions.
     return asdict(checkpoint.recipe) | (asdict(policy) if policy.descriptions else {})

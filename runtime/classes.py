@@ -13,9 +13,9 @@ MAX_CLASSES = 20  # VLM servers return the probabilities of at most 20 options
 
 
 def read_classes(path: Path, order: list[str] | None = None) -> dict[str, dict]:
-    """The settings `folders` and `descriptions`, with the normal class last.
+    """Return the settings `folders` and `descriptions`, with the normal class last.
 
-    A stored model gives the `order` of its classes, which the file must then match.
+    `order` lists the classes of a stored model. The file must then name the same ones, in any order.
     """
     try:
         classes = tomllib.loads(read_text(path))

@@ -18,7 +18,7 @@ from .terminal import printable
 
 CALL_THREADS = "call"  # the prefix of the names of the server's gRPC threads
 ROLES = ["all", "server", "client", "screen", "report"]
-TOPICS = {  # the ends of the headings in --help
+TOPICS = {  # in --help, each heading is the roles of its flags, followed by one of these texts
     Options: "",
     Recipe: ": training (sites get these from the server)",
     Policy: ": routing and the VLM",
@@ -39,14 +39,14 @@ def add_flag(group: Any, setting: Field) -> argparse.Action:
         return group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
     if setting.default is not None and setting.name != "classes":
         text += f" [{setting.default}]"
-    kind, *_ = get_args(setting.type) or [setting.type]  # int, if the type is "int | None"
+    value_type, *_ = get_args(setting.type) or [setting.type]  # int, if the type is "int | None"
     return group.add_argument(
-        name, type=kind, metavar="|".join(setting.metadata["of"]) or "X", help=text
+        name, type=value_type, metavar="|".join(setting.metadata["of"]) or "X", help=text
     )
 
 
 def make_parser(about: str, role: str | None) -> Parser:
-    """With a role, --help shows only that role's flags."""
+    """A parser for all flags. If a role is given, --help shows only that role's flags."""
     main_parser = Parser(
         usage="%(prog)s --role ROLE [options] [PATH ...]",
         description=about,
@@ -74,7 +74,8 @@ def make_parser(about: str, role: str | None) -> Parser:
 
 
 def parse(about: str, arguments: list[str] | None = None) -> tuple[str, str, list[str], dict]:
-    """The role, the preset, the paths, and the flags that were typed. --out is always among those."""
+    """Return the role, the preset, the paths, and the flags that were typed, plus --out if it was not."""
+    # The role is found before the parser is made, since it decides what --help shows.
     role_match = re.search(rf"--role[ =]({'|'.join(ROLES)})\b", " ".join(arguments or sys.argv))
     given = vars(make_parser(about, role_match and role_match[1]).parse_intermixed_args(arguments))
     role, paths = given.pop("role"), given.pop("paths", [])
@@ -95,13 +96,13 @@ def parse(about: str, arguments: list[str] | None = None) -> tuple[str, str, lis
 @contextmanager
 def one_line_errors(prefix: str = "error") -> Iterator[None]:
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # treat SIGTERM like Ctrl-C
     try:
         yield
     except (Refusal, OSError) as error:
         exit_with(1, f"{prefix}: {error}")
     except RuntimeError as error:
-        if "out of memory" not in str(error):  # torch has several types of error for it
+        if "out of memory" not in str(error):  # torch raises several types, so test the text
             raise
         exit_with(
             1,
@@ -118,6 +119,6 @@ def exit_with(status: int, message: str = "") -> NoReturn:
             print(printable(message), file=sys.stderr, flush=True)
         sys.stdout.flush()
     if any(thread.name.startswith(CALL_THREADS) for thread in threading.enumerate()):
-        # Python would wait for a gRPC call that is waiting for the VLM. All files are written by now.
+        # Exit at once, or Python would wait for gRPC calls that wait for the VLM. All files are written.
         os._exit(status)
     sys.exit(status)

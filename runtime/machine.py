@@ -21,7 +21,7 @@ def hardware(options: Options) -> Hardware:
     device = choose_device(options.device)
     if device.type == "cuda":
         has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
-        # One seed must give one result. A timed search would choose other kernels in each run.
+        # Make runs repeatable. cuDNN's benchmark mode picks kernels by timing, which varies between runs.
         torch.backends.cudnn.benchmark = False
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = options.precision != "float32"
@@ -52,13 +52,13 @@ def choose_device(name: str) -> torch.device:
 
 
 def release_gpu_memory() -> None:
-    """torch holds on to the memory of freed tensors, where no other process can use it."""
+    """Give the memory of freed tensors back to the GPU. torch would keep it from other processes."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def describe(used: Hardware) -> dict[str, str | int]:
-    """What a result's last digits depend on, besides its settings."""
+    """The device, precision, threads and library versions, which can change a result's last digits."""
     versions = {"fedgate": VERSION, "python": platform.python_version()}
     for package in ("torch", "numpy", "pillow", "av", "transformers"):
         with suppress(metadata.PackageNotFoundError):
@@ -83,14 +83,14 @@ def memory(device: torch.device) -> float:
 def cgroup_memory_limits(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> list[int]:
-    """Containers and Slurm limit memory on our control group, or on a group above it."""
+    """The limits in bytes that a container or Slurm has set on our control group, or on those above it."""
     limits = []
     for line in membership.read_text().splitlines() if membership.exists() else []:
         group = Path(line.split(":", 2)[2].lstrip("/"))
         for folder in (group, *group.parents):
             for file in (
-                root / folder / "memory.max",
-                root / "memory" / folder / "memory.limit_in_bytes",
+                root / folder / "memory.max",  # cgroup v2
+                root / "memory" / folder / "memory.limit_in_bytes",  # cgroup v1
             ):
                 with suppress(OSError, ValueError):  # no such file, or "max"
                     limits.append(int(file.read_text()))

@@ -1,4 +1,4 @@
-"""How a process is set up, and children that start quickly and never outlive their parent."""
+"""Sets up this process, and starts child processes that never outlive it."""
 
 import ctypes
 import multiprocessing
@@ -21,25 +21,24 @@ ENVIRONMENT = {
     "GOMP_SPINCOUNT": "2000",
     "KMP_BLOCKTIME": "0",
     "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # Apple's GPUs lack some 3D operations
-    "GRPC_VERBOSITY": "NONE",  # we say why a call failed, once
+    "GRPC_VERBOSITY": "NONE",  # silence gRPC's log, since we report failed calls ourselves
     "GRPC_DNS_RESOLVER": "native",  # gRPC's own resolver does not know names such as hub.local
     "GRPC_ENABLE_FORK_SUPPORT": "0",
 }
 
 
 def tune() -> None:
-    """Call before torch or gRPC is imported."""
+    """Set the environment variables, and tune malloc. Call this before torch or gRPC is imported."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    os.environ["MPLBACKEND"] = (
-        "agg"  # we only draw into files, and a notebook's back end is not here
-    )
+    # We only draw into files. A notebook passes on its own back end, which may not be installed here.
+    os.environ["MPLBACKEND"] = "agg"
     if platform.libc_ver()[0] == "glibc":
         # By default glibc returns each large tensor's memory to the kernel, which slows every step.
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX
-        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-        mallopt(-8, 1)  # M_ARENA_MAX
+        mallopt(-4, 0)  # M_MMAP_MAX: take large blocks from the heap too
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD: keep up to 2 GiB of freed memory
+        mallopt(-8, 1)  # M_ARENA_MAX: all threads share one heap
 
 
 def cores() -> int:
@@ -50,11 +49,11 @@ def cores() -> int:
 
 def training_context() -> Any:
     """A multiprocessing context for children that train. A plain fork would crash beside gRPC."""
-    # The fork server's socket lies in the temporary folder, and a socket's path is limited.
+    # A fork server needs a socket in the temporary folder, and a socket's path has at most 107 bytes.
     if sys.platform != "linux" or len(tempfile.gettempdirb()) > 70:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo"])  # seconds of importing, done once
+    context.set_forkserver_preload(["torch", "torch._dynamo"])  # slow, so imported only once
     return context
 
 
@@ -80,7 +79,7 @@ def pool(size: int) -> Iterator[ProcessPoolExecutor]:
 
 
 def follow_parent() -> None:
-    """Leave Ctrl-C to the parent, and end when the parent does, however that ends."""
+    """Make this child process ignore Ctrl-C, and exit as soon as its parent ends, for whatever reason."""
 
     def watch() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""Which code made a result. Cached frames, trained weights and VLM answers are all named after it."""
+"""Hashes the code that makes cached frames, weights and VLM answers, so that stale ones are not reused."""
 
 import ast
 import shutil
@@ -27,7 +27,7 @@ TRAINING_FILES = [
     "proto/wire.py",
     "runtime/machine.py",
 ]
-# Imports into these are not followed, so their files count only where they are listed above.
+# `code_hash` ignores imports of these files and folders, so it hashes them only if they are listed above.
 NOT_FOLLOWED = {
     "fedgate.py",
     "config.py",
@@ -50,7 +50,10 @@ def commit() -> str:
 
 
 def code_hash(patterns: list[str], *modules: str) -> str:
-    """Of these files, these loaded modules, and what they import. Comments and layout do not count."""
+    """Hash the files that match the patterns, the named modules, and what they import.
+
+    Comments, docstrings and layout do not count.
+    """
     files = [file for pattern in patterns for file in ROOT.glob(pattern)]
     loaded = (Path(getattr(sys.modules[name], "__file__", "")).resolve() for name in modules)
     files += filter(is_followed, loaded)
@@ -65,7 +68,7 @@ def code_hash(patterns: list[str], *modules: str) -> str:
 
 
 def is_followed(file: Path) -> bool:
-    """Imports are followed into the paper's files, those in beyond/, and the user's own."""
+    """Whether an imported file is hashed. The paper's files, beyond/ and the user's own files are."""
     if file.suffix != ".py" or not file.is_file():
         return False
     if file.is_relative_to(ROOT) and file.relative_to(ROOT).parts[0] in NOT_FOLLOWED:
@@ -74,7 +77,7 @@ def is_followed(file: Path) -> bool:
 
 
 def imported_by(file: Path, tree: ast.Module) -> Iterator[Path]:
-    """Each path that one of its import statements could mean."""
+    """Every path that an import statement in the file could refer to, whether or not it exists."""
     search_path = [ROOT, *(Path(entry).resolve() for entry in sys.path)]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

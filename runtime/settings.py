@@ -14,7 +14,7 @@ from .terminal import say
 # fmt: off
 @dataclass(frozen=True)
 class Options:
-    """The settings of one machine. None of them is sent to another."""
+    """The settings of one machine. They are never sent to another machine."""
 
     data: Path | None = setting(
         None, "the folder of footage; without it, all runs the demo and client reads ./data",
@@ -145,13 +145,17 @@ def require_same(path: Path, stored: dict, wanted: dict, changeable: Collection[
 def configure_for_model(
     path: Path, stored: dict, changeable: Collection[str], preset: str, given: dict
 ) -> Settings:
-    """A stored model has its own settings, whatever its preset means today. Flags may change only some."""
+    """The settings for using a stored model: its own, except where a flag changes one of `changeable`.
+
+    A flag that contradicts any other stored setting is refused.
+    """
     settings = configure(preset, stored, **given)
     actual = values_of(settings.recipe, settings.policy)
     require_same(path, stored, actual, changeable)
-    # --min-clients is left out, since it may only fit the stored number of sites.
-    usual = configure(preset, **given | {"min_clients": None, "round_timeout": None})
-    unusual = differences(actual, values_of(usual.recipe, usual.policy)).values()
-    if unusual:
-        say(f"{path} has its own settings: {'; '.join(unusual)}")
+    # Tell the user how these settings differ from those of a fresh run. That run goes without
+    # --min-clients and --round-timeout, since --min-clients may exceed the preset's number of sites.
+    fresh = configure(preset, **(given | {"min_clients": None, "round_timeout": None}))
+    changes = differences(actual, values_of(fresh.recipe, fresh.policy)).values()
+    if changes:
+        say(f"{path} has its own settings: {'; '.join(changes)}")
     return settings

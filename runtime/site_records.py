@@ -20,7 +20,7 @@ class Declaration(NamedTuple):
 
     @property
     def is_from_this_release(self) -> bool:
-        """An earlier release decoded footage a little differently, so its hash cannot be compared."""
+        """Whether `data` can be compared with a new hash. Earlier releases decoded footage differently."""
         return self.anomalies is not None
 
 
@@ -29,9 +29,9 @@ class ValidationScore(NamedTuple):
 
     anomalous: bool
     mean: float  # log odds of the whole video
-    highest: float  # log odds of its highest stretch of windows
+    highest: float  # the highest mean log odds of any --segment consecutive windows
     site: int | None = None
-    digest: str = ""  # of its frames, so that a copy at another site counts once
+    digest: str = ""  # a hash of its frames, so that a video at two sites counts once
 
 
 def total_counts(sites: dict[int, Declaration]) -> list[int]:

@@ -16,7 +16,7 @@ PARTIAL = ".fedgate-partial-"  # begins the name of a file that is still being w
 
 
 def as_json(value: Any) -> str:
-    """With null for NaN, which JSON does not have."""
+    """The value as JSON text. NaN and infinity, which JSON does not have, become null."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=1)
 
 
@@ -35,7 +35,7 @@ def errors_naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path, private: bool = False) -> Iterator[IO[bytes]]:
-    """Write a file that appears only once it is complete. Unless it is private, the umask decides."""
+    """Write a file that appears only once it is complete. Only its owner can read a private file."""
     with errors_naming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(PARTIAL + secrets.token_hex(8))
@@ -66,7 +66,7 @@ def write(path: Path, content: bytes | str, private: bool = False) -> None:
 def exclusive(folder: Path) -> Iterator[None]:
     """Keep a second process out of a folder.
 
-    SQLite's lock works on every system, and ends with its process.
+    The lock is an SQLite transaction, since that works on every system, and ends if the process dies.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with errors_naming(folder / ".lock"):
@@ -82,7 +82,7 @@ def exclusive(folder: Path) -> Iterator[None]:
                     f"another process is working in {folder}, or it is on a share that has no locks"
                 )
             raise Refusal(f"{cause}: give another --out") from None
-        for leftover in folder.glob(f"{PARTIAL}*"):  # of a process that was killed
+        for leftover in folder.glob(f"{PARTIAL}*"):  # left by a process that was killed
             if leftover.is_file():
                 leftover.unlink()
         yield

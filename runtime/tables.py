@@ -13,8 +13,8 @@ from .terminal import printable
 def as_csv(rows: Iterable[Sequence]) -> str:
     def cell(value: object) -> object:
         if not isinstance(value, str):
-            return value if value == value else ""  # NaN is an empty cell
-        # A spreadsheet would run a name that starts like a formula.
+            return value if value == value else ""  # only NaN differs from itself
+        # Put ' before a text that starts like a formula, or a spreadsheet would run it.
         return printable(f"'{value}" if value.startswith(("=", "+", "-", "@")) else value)
 
     text = io.StringIO()
@@ -35,9 +35,9 @@ def table(title: str, header: list[str], rows: list[list], note: str = "") -> st
 
 
 def read_rows(text: str, headings: set[str], path: Path) -> list[list[str]]:
-    """The rows that are not empty, from the header on: the first row that has all these headings.
+    """Return the header and the non-empty rows below it, or [] if there is no header.
 
-    Cells are split at the separator under which that header is found. With no header, there are no rows.
+    The header is the first row that has all these headings. Separators are tried until it is found.
     """
     for separator in ",;\t|":
         lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)

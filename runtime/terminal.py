@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-Note = Callable[[str], None]  # is given a line that a user should know about their data
-# Escape codes, line breaks, the marks that reverse the direction of writing, and a name's raw bytes.
+Note = Callable[[str], None]  # a function that reports one remark about the user's data
+# Escape codes, line breaks, the marks that reverse the direction of writing, and the
+# surrogates by which Python represents the bytes of a file name that are not UTF-8.
 CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
 
 

@@ -1,6 +1,6 @@
 """Weights on disk: a safetensors file, with JSON under the metadata key "fedgate".
 
-This file has that format, and the finished model. checkpoints.py has an unfinished training.
+This module reads and writes that format, and finished models. checkpoints.py stores unfinished trainings.
 """
 
 import hashlib
@@ -73,7 +73,7 @@ def gate_id(packed: bytes) -> str:
 
 
 def from_metadata(kind: Any, values: dict[str, Any], origin: Path | str) -> Any:
-    """A missing setting gets its default. An unknown one is refused, since it might matter."""
+    """Build the dataclass `kind`. A missing setting gets its default, and an unknown one is refused."""
     unknown = values.keys() - {field.name for field in fields(kind)}
     if unknown:
         raise Refusal(
@@ -114,6 +114,7 @@ def unpack(packed: bytes, path: Path) -> tuple[Weights, dict[str, Any]]:
 
     try:
         tensors = load(packed)
+        # A safetensors file begins with 8 bytes that give the size of its JSON header.
         header_size = int.from_bytes(packed[:8], "little")
         header = json.loads(packed[8 : 8 + header_size])
         metadata = json.loads(header.get("__metadata__", {}).get("fedgate", "{}"))
