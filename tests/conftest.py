@@ -1,4 +1,3 @@
-import itertools
 import signal
 from types import SimpleNamespace
 
@@ -8,7 +7,7 @@ processes.tune()  # as fedgate.py does, before torch and gRPC are imported
 
 import pytest
 import torch
-from helpers import ROOT, Node, tiny
+from helpers import model_server, node_starter, serving, tiny
 from lamps import lamp, write_lamp_gate
 
 from fedgate import partition
@@ -23,7 +22,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     """A small synthetic data set, cached, and dealt to three sites."""
-    folder, (recipe, _, _) = tmp_path_factory.mktemp("scenes"), tiny()
+    folder = tmp_path_factory.mktemp("scenes")
+    recipe = tiny().recipe
     data = synthetic.write(folder / "data", {"Train": [6, 6, 6, 6, 16], "Test": [1, 1, 1, 1, 3]})
     splits = deal.train_and_test(dataset.find_videos(data, recipe.folders), recipe.seed)
     pool, test = (cache.build(found, recipe.fps, folder / "cache") for found in splits)
@@ -37,23 +37,21 @@ def scenes(tmp_path_factory):
 @pytest.fixture
 def start(tmp_path):
     """Starts nodes in the test's folder, and leaves none behind."""
-    nodes, numbers = [], itertools.count()
-
-    def start_node(role, *paths, env=None, root=ROOT, **settings):
-        # As the tests' own references are. The first release has no other.
-        exact = {} if "b66716e" in root.name else {"precision": "float32"}
-        settings |= {"role": role} | (
-            {} if role == "report" else {"threads": 1, "device": "cpu"} | exact
-        )
-        nodes.append(Node(tmp_path / f"{role}-{next(numbers)}.log", paths, settings, env, root))
-        return nodes[-1]
-
-    yield start_node
-    for node in nodes:
-        node.kill()
+    with node_starter(tmp_path) as start_node:
+        yield start_node
 
 
 @pytest.fixture
 def hub(tmp_path):
-    lamp(tmp_path / "cams/dark.mp4"), lamp(tmp_path / "cams/bright.mp4", [(0, 2)], rate=15)
+    """A server's folder with the lamp gate. Beside it, cams/ has a calm video and an incident."""
+    lamp(tmp_path / "cams/dark.mp4")
+    lamp(tmp_path / "cams/bright.mp4", [(0, 2)], rate=15)
     return write_lamp_gate(tmp_path / "hub")
+
+
+@pytest.fixture
+def service(hub):
+    """A server with the lamp gate. Its `http` is the model server behind it."""
+    with model_server() as http, serving(hub, vlm=http.url) as node:
+        node.http = http
+        yield node

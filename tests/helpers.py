@@ -3,34 +3,44 @@
 import base64
 import csv
 import io
+import itertools
 import json
+import queue
+import shutil
 import socket
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+import fedgate
 from fedgate.beyond.precision import CPU
+from fedgate.experiment import run
 from fedgate.model import new_model
 from fedgate.nodes import server
 from fedgate.nodes.federation import Federation, LocalSites
 from fedgate.nodes.service import Service
 from fedgate.nodes.site import Site
+from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import wire
 from fedgate.runtime import models
 from fedgate.runtime.settings import Options, configure, flag
 from fedgate.runtime.vlm_backend import trial_stills
+from fedgate.vlm import Stills, question
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -50,6 +60,52 @@ needs_shared = pytest.mark.skipif(
 
 def tiny(**changes):
     return configure(**TINY | changes)
+
+
+def vlm_questions():
+    """Two questions: among all five classes, and among the four anomalies."""
+    policy = tiny().policy
+    classes = list(policy.descriptions)
+    return [question(classes, policy), question(classes[:-1], policy)]
+
+
+QUESTIONS = vlm_questions()
+
+
+def run_experiment(**settings):
+    """Runs --role all in this process, with the tiny settings. A setting of None is not given."""
+    given = {name: value for name, value in (TINY | settings).items() if value is not None}
+    preset = given.pop("preset")
+    run.run(preset, given)
+
+
+def run_command(*words, **more):
+    return subprocess.run(list(map(str, words)), capture_output=True, text=True, **more)
+
+
+def assert_refused_in_one_line(done, message):
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert done.stderr.count("\n") == 1
+
+
+def copy_of_the_code(folder):
+    unwanted = shutil.ignore_patterns(".*", "runs", "fedgate-cache", "data", "tests", "__pycache__")
+    return shutil.copytree(ROOT, folder, ignore=unwanted)
+
+
+def load_gate(folder):
+    return fedgate.load(folder / "model.safetensors", device="cpu")
+
+
+def write_file(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def port_of(address):
+    return int(address.split(":")[1])
 
 
 def free_address():
@@ -96,6 +152,30 @@ class Node:
         self.process.wait()
 
 
+@contextmanager
+def node_starter(folder):
+    """Gives a function that starts a Node in this folder. All are killed at the end."""
+    nodes = []
+    numbers = itertools.count()
+
+    def start(role, *paths, env=None, root=ROOT, **settings):
+        settings["role"] = role
+        if role != "report":
+            # The node must compute exactly as the tests' own references do.
+            settings |= {"threads": 1, "device": "cpu"}
+            if "b66716e" not in root.name:  # the first release has only float32
+                settings["precision"] = "float32"
+        log = folder / f"{role}-{next(numbers)}.log"
+        nodes.append(Node(log, paths, settings, env, root))
+        return nodes[-1]
+
+    try:
+        yield start
+    finally:
+        for node in nodes:
+            node.kill()
+
+
 class TestIsOver(Exception):
     __test__ = False
 
@@ -135,6 +215,82 @@ def serving(out, listen="127.0.0.1:0", **settings):
     running.result()
 
 
+class Puppet:
+    """A site that the test plays by hand, against a server from `serving`."""
+
+    def __init__(self, node, number=0, process="first", **join):
+        self.link = wire.Link(node.options(number))
+        self.link.process = process
+        weakref.finalize(self, self.link.close)
+        usual = {"recipe": node.service.recipe, "data": "d", "counts": [2, 3]}
+        self.join = pb.Join(process=process, **usual | join)
+        self.send()
+
+    def send(self, **reply):
+        return self.link.retry(lambda: self.link.call("Next", pb.Reply(join=self.join, **reply)))
+
+    def task(self):
+        """Asks until the server has something for this site."""
+        tasks = []
+
+        def has_a_task():
+            tasks.append(self.send())
+            return tasks[-1].job != pb.Task.WAIT
+
+        eventually(has_a_task)
+        return tasks[-1]
+
+    def answer(self, task, value=0.0, spoil=dict, **changes):
+        """Returns the task's weights, with the last layer's bias set to `value`."""
+        weights = wire.unpack(task.weights) | {"head.3.bias": torch.full((2,), value)}
+        self.send(**{"task": task.id, "tensors": wire.pack(spoil(weights))} | changes)
+
+
+@contextmanager
+def relay(target, mbits=float("inf")):
+    """Forwards connections to a loopback address. It takes data at once, and passes it on at `mbits`.
+
+    Connect to .address. The relay's sockets to its callers are in .callers. Set .hides_a_closed_end,
+    and one end is not told when the other closes.
+    """
+    callers = []
+    callees = []  # a socket that nothing refers to would be closed
+
+    def take(source, waiting):
+        with suppress(OSError):
+            while data := source.recv(8192):
+                waiting.put(data)
+        waiting.put(b"")
+
+    def give(waiting, sink):
+        free_at = 0
+        with suppress(OSError):
+            for data in iter(waiting.get, b""):
+                free_at = max(free_at, time.monotonic() - 0.05) + len(data) * 8 / (mbits * 1e6)
+                time.sleep(max(0, free_at - time.monotonic()))
+                sink.sendall(data)
+            if not link.hides_a_closed_end:
+                sink.shutdown(socket.SHUT_WR)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                caller, _ = front.accept()
+                callers.append(caller)
+                callee = socket.create_connection(("127.0.0.1", port_of(target)))
+                callees.append(callee)
+                for source, sink in [(caller, callee), (callee, caller)]:
+                    waiting = queue.SimpleQueue()
+                    threading.Thread(target=take, args=(source, waiting), daemon=True).start()
+                    threading.Thread(target=give, args=(waiting, sink), daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as front:
+        address = f"127.0.0.1:{front.getsockname()[1]}"
+        link = SimpleNamespace(address=address, callers=callers, hides_a_closed_end=False)
+        threading.Thread(target=accept, daemon=True).start()
+        yield link
+
+
 def in_one_process(videos_by_site, settings, file):
     """The whole training with no socket in it."""
     recipe, policy, _ = settings
@@ -163,15 +319,27 @@ def table(file):
         return list(csv.DictReader(opened))
 
 
+def jpegs_in(request):
+    """The frames of a request to the model server."""
+    parts = request["messages"][0]["content"]
+    urls = [part["image_url"]["url"] for part in parts if "image_url" in part]
+    return [base64.b64decode(url.split(",")[1]) for url in urls]
+
+
+def chat_reply(text):
+    """A status and a body, for a model server's .intervene."""
+    return 200, {"choices": [{"message": {"content": text}}]}
+
+
 def is_trial(request):
     """FedGate's own first question, about a drawn fire."""
-    if len(request["messages"][0]["content"]) == 1:  # the same question, without its frames
+    jpegs = jpegs_in(request)
+    if not jpegs:  # the same question, without its frames
         return True
-    jpeg = base64.b64decode(request["messages"][0]["content"][1]["image_url"]["url"].split(",")[1])
-    side = Image.open(io.BytesIO(jpeg)).width
-    return (
-        side % 64 == 0 and side <= 768 and jpeg == trial_stills(tiny(vlm_size=side).policy).jpegs[0]
-    )
+    side = Image.open(io.BytesIO(jpegs[0])).width
+    if side % 64 or side > 768:
+        return False
+    return jpegs[0] == trial_stills(tiny(vlm_size=side).policy).jpegs[0]
 
 
 @contextmanager
@@ -229,6 +397,24 @@ def picture(second, width=160, height=120):
     frame[:, : width // 2] = round(30 + 60 * second) % 256
     frame[: height // 2, width // 2 :, 0] = 200
     return frame
+
+
+def draw_noise(rng, height=48, width=48):
+    """A `draw` for write_video, whose frames do not compress."""
+    return lambda _: rng.integers(0, 256, (height, width, 3), np.uint8)
+
+
+def noise_images(count, side=64, seed=0):
+    frames = np.random.default_rng(seed).integers(0, 256, (count, side, side, 3), np.uint8)
+    return [Image.fromarray(frame) for frame in frames]
+
+
+def noise_stills(seed=0):
+    """Two frames, as a site sends them to the VLM."""
+    (image,) = noise_images(1, seed=seed)
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG")
+    return Stills([jpeg.getvalue()] * 2, [0.0, 1.5])
 
 
 def write_video(

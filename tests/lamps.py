@@ -45,11 +45,9 @@ def write_lamp_gate(folder, **changes):
     for n in range(5):
         weights[f"blocks.{n}.conv.weight"][0, 0, 1, 1, 1] = 1
         weights[f"blocks.{n}.norm.weight"][:] = weights[f"blocks.{n}.norm.running_var"][:] = 1
-    weights["head.0.weight"][0, 0], weights["head.3.weight"][0, 0], weights["head.3.bias"][1] = (
-        1,
-        10,
-        1,
-    )
+    weights["head.0.weight"][0, 0] = 1
+    weights["head.3.weight"][0, 0] = 10
+    weights["head.3.bias"][1] = 1
     validation = [Validated(True, 0.5, 0.5)] * 3 + [Validated(False, -1, -1)] * 3
     history = [RoundRecord(0.1, [0])] * 3
     done = Checkpoint(

@@ -10,7 +10,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from helpers import picture, tiny, write_frames, write_video
+from helpers import draw_noise, picture, tiny, write_frames, write_video
 from lamps import lamp, lines, offline, scene, states, write_lamp_gate
 from PIL import Image
 
@@ -25,10 +25,6 @@ from fedgate.footage.reader import Reading
 from fedgate.screening.watch import Arrivals
 
 FOLDERS = tiny().recipe.folders
-
-
-def noise(rng):
-    return lambda _: rng.integers(0, 256, (48, 64, 3), np.uint8)
 
 
 def shots_and_account(path, fps=3, own_fps=None):
@@ -221,7 +217,9 @@ def test_with_any_times_and_damage_each_frame_is_sampled_or_unseen(tmp_path, see
         ("mkv", {}),
         ("ts", {}),
     ][seed % 4]
-    path = write_video(tmp_path / f"a.{suffix}", times, "mpeg4", 10, noise(rng), options=options)
+    path = write_video(
+        tmp_path / f"a.{suffix}", times, "mpeg4", 10, draw_noise(rng, 48, 64), options=options
+    )
     content = path.read_bytes()
     at = rng.integers(0.1 * len(content), 0.9 * len(content))
     size = rng.choice([0, 512, 20_000])
@@ -244,7 +242,12 @@ def test_the_rest_behind_a_bad_sector_is_unseen(hub, tmp_path):
     options = {"movflags": "frag_keyframe+empty_moov"}
     times = [n / 5 for n in range(600)]
     path = write_video(
-        tmp_path / "a.mp4", times, "mpeg4", 5, noise(np.random.default_rng(0)), options=options
+        tmp_path / "a.mp4",
+        times,
+        "mpeg4",
+        5,
+        draw_noise(np.random.default_rng(0), 48, 64),
+        options=options,
     )
     content = path.read_bytes()
     at = content.index(b"moof", len(content) // 10) // 512 * 512
@@ -256,7 +259,7 @@ def test_the_rest_behind_a_bad_sector_is_unseen(hub, tmp_path):
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "flv"])
 def test_bytes_after_the_last_packet_are_unseen_unless_they_are_zeros(tmp_path, suffix):
     rng = np.random.default_rng(0)
-    path = write_video(tmp_path / f"a.{suffix}", draw=noise(rng))
+    path = write_video(tmp_path / f"a.{suffix}", draw=draw_noise(rng, 48, 64))
     content = path.read_bytes()
     path.write_bytes(content + bytes(len(content)))
     assert shots_and_account(path)[1].unseen == []

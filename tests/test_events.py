@@ -6,21 +6,13 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import SHARED, eventually, model_server, needs_shared, serving, table, write_video
+from helpers import SHARED, eventually, needs_shared, table, write_video
 from lamps import brightness, lamp, lines, offline, scene, write_lamp_gate
 
 from fedgate.config import Refusal
 from fedgate.runtime import storage
 from fedgate.screening import report
 from fedgate.screening import run as screen
-
-
-@pytest.fixture
-def service(hub):
-    """A server with the lamp gate. Its `http` is the model server behind it."""
-    with model_server() as http, serving(hub, vlm=http.url) as node:
-        node.http = http
-        yield node
 
 
 def screen_while_the_vlm_is_away(service, path, out):

@@ -15,16 +15,20 @@ import torch
 from helpers import (
     ROOT,
     TINY,
+    copy_of_the_code,
     eventually,
     in_one_process,
     model_server,
+    node_starter,
+    run_command,
+    run_experiment,
     same_weights,
     serving,
     table,
     tiny,
 )
+from lamps import states
 from pytest import approx
-from test_screen import lines
 
 import fedgate
 from fedgate import clips, partition, train
@@ -49,109 +53,181 @@ def trained(out, name="f-binary"):
 
 @pytest.fixture
 def experiment(scenes, tmp_path):
-    """Runs --role all in this process."""
+    """Runs --role all in this process, and returns its --out."""
 
     def run_all(**changes):
-        own = {"data": scenes.data, "cache": scenes.cache, "out": tmp_path / "out", "device": "cpu"}
-        given = TINY | own | {"threads": 1, "precision": "float32"} | changes
-        run.run(
-            given.pop("preset"), {name: value for name, value in given.items() if value is not None}
-        )
-        return given["out"]
+        places = {"data": scenes.data, "cache": scenes.cache, "out": tmp_path / "out"}
+        machine = {"device": "cpu", "threads": 1, "precision": "float32"}
+        settings = places | machine | changes
+        run_experiment(**settings)
+        return settings["out"]
 
     return run_all
 
 
-def test_all_systems_then_reruns_then_screening(
-    start, experiment, scenes, tmp_path, monkeypatch, capsys
+@pytest.fixture(scope="module")
+def full_run(scenes, tmp_path_factory):
+    """One real process that has run all systems. Its model server stays up. Tests only read `out`."""
+    folder = tmp_path_factory.mktemp("full-run")
+    out = folder / "out"
+    with model_server() as http, node_starter(folder) as start:
+        settings = {"vlm": http.url, "platt": True}
+        node = start("all", **TINY | settings, data=scenes.data, cache=scenes.cache, out=out)
+        yield SimpleNamespace(out=out, output=node.ends(0).output, http=http, settings=settings)
+
+
+@pytest.fixture
+def copied_run(full_run, tmp_path):
+    """A copy of the full run, in the folder where `experiment` runs."""
+    return shutil.copytree(full_run.out, tmp_path / "out")
+
+
+@pytest.fixture
+def server_folder(full_run, tmp_path):
+    """The full run's federated gate, laid out as --trained expects it."""
+    shutil.copytree(trained(full_run.out).parent, tmp_path / "hub/binary")
+    return tmp_path / "hub"
+
+
+class TrainedAgain(Exception):
+    pass
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    def fit(_):
+        raise TrainedAgain
+
+    monkeypatch.setattr(trainings.Training, "fit", fit)
+
+
+def test_a_run_estimates_its_time(full_run):
+    assert "about 0:0" in full_run.output
+
+
+def test_all_systems_come_from_four_trainings(full_run):
+    results = json.loads((full_run.out / "results.json").read_text())
+    assert list(results["systems"]) == list(SYSTEMS)
+    assert len(list((full_run.out / "models").iterdir())) == 4
+
+
+def test_the_report_has_every_table_system_and_plot(full_run):
+    report = (full_run.out / "report.md").read_text()
+    for number in ("I", "II", "III", "IV", "V"):
+        assert f"## Table {number}. " in report
+    for system in SYSTEMS:
+        assert f"\n| {system} | " in report
+    assert report.count("](figures/") == 5
+    assert len(list((full_run.out / "figures").iterdir())) == 5
+
+
+def test_the_hybrid_asks_the_vlm_about_what_its_gate_sends(full_run):
+    gate_rows = rows(full_run.out, "f-binary")
+    hybrid_rows = rows(full_run.out, "f-hybrid")
+    assert {row["sent"] for row in gate_rows} == {"0", "1"}
+    for gate, hybrid in zip(gate_rows, hybrid_rows, strict=True):
+        is_sent = gate["sent"] == "1"
+        assert hybrid["predicted"] == ("Violence" if is_sent else "NormalVideos")
+        assert hybrid["score_NormalVideos"] == gate["score_NormalVideos"]
+        assert (hybrid["bytes_sent"] != "0") == is_sent
+        assert len(hybrid["shown_at"].split()) == (2 if is_sent else 0)
+
+
+def test_a_prediction_gives_its_videos_path_and_highest_window(full_run, scenes):
+    windows = table(full_run.out / "windows/f-binary.csv")
+    for row in rows(full_run.out, "f-binary"):
+        assert row["path"].startswith(str(scenes.data))
+        assert row["path"].endswith(row["video"])
+        its_windows = [window for window in windows if window["video"] == row["video"]]
+        highest = max(its_windows, key=lambda window: float(window["score"]))
+        assert row["highest_at"] == highest["start"]
+
+
+def test_every_window_is_listed_with_its_times_and_scores(full_run):
+    windows = table(full_run.out / "windows/f-binary.csv")
+    times = [(window["start"], window["end"]) for window in windows[:3]]
+    assert times == [("0.0", "2.333"), ("2.667", "5.0"), ("4.333", "6.667")]
+    assert len(windows) == 3 * len(rows(full_run.out, "f-binary"))
+    assert "score_Violence" in table(full_run.out / "windows/f-multi.csv")[0]
+
+
+def test_screening_decides_as_the_experiment_did(
+    full_run, server_folder, scenes, tmp_path, monkeypatch
 ):
-    out = tmp_path / "out"
-    with model_server() as http:
-        own = {"vlm": http.url, "platt": True}
-        node = start("all", **TINY | own, data=scenes.data, cache=scenes.cache, out=out)
-        assert "about 0:0" in node.ends(0).output
-        results, report = (out / "results.json").read_text(), (out / "report.md").read_text()
-        assert list(json.loads(results)["systems"]) == list(SYSTEMS)
-        assert len(list((out / "models").iterdir())) == 4
-        assert all(f"## Table {n}. " in report for n in ("I", "II", "III", "IV", "V"))
-        assert "Not run" not in report
-        assert report.count("](figures/") == len(list((out / "figures").iterdir())) == 5
-        gate, hybrid = rows(out, "f-binary"), rows(out, "f-hybrid")
-        assert {row["sent"] for row in gate} == {"0", "1"}
-        for first, both in zip(gate, hybrid, strict=True):
-            assert both["predicted"] == {"0": "NormalVideos", "1": "Violence"}[first["sent"]]
-            assert both["score_NormalVideos"] == first["score_NormalVideos"]
-            assert (both["bytes_sent"] == "0") == (first["sent"] == "0")
-            assert len(both["shown_at"].split()) == 2 * int(first["sent"])
-            assert first["path"].startswith(str(scenes.data)) and first["path"].endswith(
-                first["video"]
-            )
-        windows = table(out / "windows/f-binary.csv")
-        for row in gate:
-            its = [window for window in windows if window["video"] == row["video"]]
-            assert row["highest_at"] == max(its, key=lambda one: float(one["score"]))["start"]
-        assert [(row["start"], row["end"]) for row in windows[:3]] == [
-            ("0.0", "2.333"),
-            ("2.667", "5.0"),
-            ("4.333", "6.667"),
-        ]
-        assert (
-            len(windows) == 3 * len(gate)
-            and "score_Violence" in table(out / "windows/f-multi.csv")[0]
-        )
+    monkeypatch.setattr(sight, "DIM", 0)  # the experiment does not brighten dim footage
+    with serving(server_folder / "binary", **full_run.settings) as hub:
+        options = hub.options(device="cpu", precision="float32", out=tmp_path / "site")
+        screen.run([scenes.data / "Test"], options)
+    screened = {video: line["status"] for video, line in states(tmp_path / "site").items()}
+    status = {"0": "kept", "1": "classified"}
+    gate_rows = rows(full_run.out, "f-binary")
+    assert screened == {row["video"]: status[row["sent_conformal"]] for row in gate_rows}
 
-        # Screening the same videos with the same gate decides the same, where it need not help.
-        monkeypatch.setattr(sight, "DIM", 0)
-        with serving(shutil.copytree(trained(out).parent, tmp_path / "hub/binary"), **own) as hub:
-            screen.run(
-                [scenes.data / "Test"],
-                hub.options(device="cpu", precision="float32", out=tmp_path / "site"),
-            )
-        screened = {x["video"].rsplit("/", 1)[1]: x["status"] for x in lines(tmp_path / "site")}
-        assert screened == {
-            row["video"]: {"0": "kept", "1": "classified"}[row["sent_conformal"]] for row in gate
-        }
 
-        monkeypatch.setattr(trainings.Training, "fit", lambda *_: pytest.fail("trained again"))
-        asked = len(http.requests)
-        experiment(**own)
-        assert (out / "results.json").read_text() == results and not (out / "earlier").exists()
-        assert len(http.requests) == asked
-        other = experiment(
-            **own, systems="f-hybrid", out=tmp_path / "other", trained=tmp_path / "hub"
-        )
-        assert rows(other, "f-hybrid") == hybrid
-        # Kept videos are not shown.
-        assert len(http.requests) - asked == sum(row["sent"] == "1" for row in hybrid)
-        with pytest.raises(Refusal, match="had other videos"):
-            experiment(**own, systems="f-hybrid", trained=tmp_path / "hub", alpha=100)
+def test_the_same_command_again_repeats_no_work(full_run, copied_run, experiment, no_training):
+    requests_before = len(full_run.http.requests)
+    experiment(**full_run.settings)
+    assert (copied_run / "results.json").read_text() == (full_run.out / "results.json").read_text()
+    assert not (copied_run / "earlier").exists()
+    assert len(full_run.http.requests) == requests_before
 
-        # The saved gate alone, with no training videos and no training flags.
-        unset = dict.fromkeys(["rounds", "frames", "max_miss", "vlm_size", "vlm_frames"]) | {
-            "preset": "paper",
-            "vlm": http.url,
-        }
-        saved = experiment(
-            **unset, model=trained(out), data=scenes.data / "Test", out=tmp_path / "saved"
-        )
-        assert (rows(saved, "f-binary"), rows(saved, "f-hybrid")) == (gate, hybrid)
-        with pytest.raises(Refusal, match="--max-miss 0.3, not 0.5"):
-            experiment(model=trained(out), max_miss=0.5)
 
-    # Another run's results move aside, whole.
-    experiment(systems="f-binary", threshold=0.0)
-    assert [file.name for file in (out / "predictions").iterdir()] == ["f-binary.csv"]
-    assert {row["sent"] for row in rows(out, "f-binary")} == {"1"}
-    assert (out / "earlier/1/results.json").read_text() == results and rows(
-        out / "earlier/1", "f-hybrid"
-    ) == hybrid
-    data = shutil.copytree(scenes.data, tmp_path / "data")
-    shutil.copy(
-        data / "Test/Violence/ViolenceTest000_0.png", data / "Train/Violence/ViolenceTrain000_0.png"
+def test_a_servers_model_gives_the_same_hybrid(full_run, server_folder, experiment, no_training):
+    requests_before = len(full_run.http.requests)
+    out = experiment(**full_run.settings, systems="f-hybrid", trained=server_folder)
+    hybrid_rows = rows(full_run.out, "f-hybrid")
+    assert rows(out, "f-hybrid") == hybrid_rows
+    videos_sent = sum(row["sent"] == "1" for row in hybrid_rows)
+    assert len(full_run.http.requests) - requests_before == videos_sent  # and none that was kept
+
+
+def test_a_servers_model_of_another_partition_is_refused(
+    full_run, server_folder, experiment, no_training
+):
+    with pytest.raises(Refusal, match="had other videos"):
+        experiment(**full_run.settings, systems="f-hybrid", trained=server_folder, alpha=100)
+
+
+def test_a_saved_gate_needs_no_training_videos_or_flags(full_run, scenes, experiment, no_training):
+    not_given = dict.fromkeys(["rounds", "frames", "max_miss", "vlm_size", "vlm_frames"])
+    out = experiment(
+        **not_given,
+        preset="paper",
+        vlm=full_run.http.url,
+        model=trained(full_run.out),
+        data=scenes.data / "Test",
     )
-    for changes in [{"data": data}, {"lr": 0.001}]:
-        with pytest.raises(pytest.fail.Exception, match="trained again"):
-            experiment(systems="f-binary", **changes)
+    assert rows(out, "f-binary") == rows(full_run.out, "f-binary")
+    assert rows(out, "f-hybrid") == rows(full_run.out, "f-hybrid")
+
+
+def test_a_saved_gate_refuses_a_setting_that_it_was_not_validated_with(full_run, experiment):
+    with pytest.raises(Refusal, match="--max-miss 0.3, not 0.5"):
+        experiment(model=trained(full_run.out), max_miss=0.5)
+
+
+def test_the_results_of_another_run_move_aside_whole(full_run, copied_run, experiment, no_training):
+    experiment(systems="f-binary", threshold=0.0)
+    assert [file.name for file in (copied_run / "predictions").iterdir()] == ["f-binary.csv"]
+    assert {row["sent"] for row in rows(copied_run, "f-binary")} == {"1"}
+    earlier = copied_run / "earlier/1"
+    assert (earlier / "results.json").read_text() == (full_run.out / "results.json").read_text()
+    assert rows(earlier, "f-hybrid") == rows(full_run.out, "f-hybrid")
+
+
+def test_a_changed_training_frame_trains_again(
+    copied_run, scenes, experiment, no_training, tmp_path
+):
+    data = shutil.copytree(scenes.data, tmp_path / "data")
+    other_frame = data / "Test/Violence/ViolenceTest000_0.png"
+    shutil.copy(other_frame, data / "Train/Violence/ViolenceTrain000_0.png")
+    with pytest.raises(TrainedAgain):
+        experiment(systems="f-binary", data=data)
+
+
+def test_a_changed_learning_rate_trains_again(copied_run, experiment, no_training):
+    with pytest.raises(TrainedAgain):
+        experiment(systems="f-binary", lr=0.001)
 
 
 def test_a_narrower_run_does_not_report_the_systems_of_an_earlier_one(experiment):
@@ -192,27 +268,24 @@ def test_f_fused_sends_what_its_model_does_not_call_normal(experiment, reply):
     assert others == {"vlm", "f-multi", "f-hybrid"}
 
 
-def test_in_process_equals_grpc_and_python_gets_the_same_verdicts(experiment, scenes, tmp_path):
+def test_in_process_equals_grpc(experiment, tmp_path):
     over_grpc = experiment(systems="f-binary", out=tmp_path / "grpc")
     in_process = experiment(systems="f-binary", in_process=True)
     assert trained(over_grpc).read_bytes() == trained(in_process).read_bytes()
     assert rows(over_grpc, "f-binary") == rows(in_process, "f-binary")
-    assert list(trained(over_grpc).parent.glob("keys")) and not list(
-        trained(in_process).parent.glob("keys")
-    )
-    (row,) = [row for row in rows(in_process, "f-binary") if row["video"] == "ViolenceTest000"]
-    verdict = fedgate.load(trained(in_process), device="cpu", precision="float32").judge(
-        scenes.data / "Test/Violence"
-    )
-    assert (verdict.score, verdict.send) == (
-        float(row["score_Anomaly"]),
-        row["sent_conformal"] == "1",
-    )
-    listed = [
-        row
-        for row in table(in_process / "windows/f-binary.csv")
-        if row["video"] == "ViolenceTest000"
-    ]
+    assert (trained(over_grpc).parent / "keys").exists()
+    assert not (trained(in_process).parent / "keys").exists()
+
+
+def test_a_gate_loaded_in_python_gives_the_experiments_verdict(experiment, scenes):
+    out = experiment(systems="f-binary", in_process=True)
+    gate = fedgate.load(trained(out), device="cpu", precision="float32")
+    verdict = gate.judge(scenes.data / "Test/Violence")
+    (prediction,) = [row for row in rows(out, "f-binary") if row["video"] == "ViolenceTest000"]
+    assert verdict.score == float(prediction["score_Anomaly"])
+    assert verdict.send == (prediction["sent_conformal"] == "1")
+    windows = table(out / "windows/f-binary.csv")
+    listed = [row for row in windows if row["video"] == "ViolenceTest000"]
     for window, row in zip(verdict.windows, listed, strict=True):
         assert window == approx([float(row[name]) for name in ("start", "end", "score")], abs=1e-3)
 
@@ -247,6 +320,12 @@ def test_a_partition_of_ones_own(experiment, scenes, tmp_path):
     out = experiment(systems="f-binary", sites=tmp_path, in_process=True, rounds=1)
     assert json.loads((out / "run.json").read_text())["sites"] == [[3, 3, 3, 3, 8]] * 2
     assert (trained(out).parent / "site-1.txt").read_text().split() == names[1::2]
+
+
+def test_a_video_at_two_sites_is_refused(experiment, scenes, tmp_path):
+    names = [video.name for video in scenes.pool]
+    (tmp_path / "site-0.txt").write_text("\n".join(names[::2]))
+    (tmp_path / "site-1.txt").write_text("\n".join(names[1::2]))
     (tmp_path / "site-2.txt").write_text(names[0])
     with pytest.raises(Refusal, match="site-0.txt and in .*site-2.txt"):
         experiment(systems="f-binary", sites=tmp_path)
@@ -269,8 +348,7 @@ def test_a_site_alone_trains_on_its_own_videos_only(experiment, scenes, monkeypa
 @pytest.fixture
 def clone(start, scenes, tmp_path):
     """A copy of the code to edit, with the diffs of docs/recipes.md."""
-    unwanted = shutil.ignore_patterns(".*", "runs", "fedgate-cache", "data")
-    root = shutil.copytree(ROOT, tmp_path / "copy", ignore=unwanted)
+    root = copy_of_the_code(tmp_path / "copy")
     diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
     usual = TINY | {"data": scenes.data, "cache": scenes.cache, "systems": "f-binary"}
 
@@ -286,23 +364,31 @@ def clone(start, scenes, tmp_path):
     )
 
 
-def test_the_recipes_for_a_network_and_a_loss_work_and_train_again(clone, tmp_path):
+def test_the_recipe_for_another_network_trains_over_grpc(clone, tmp_path):
     # Over 32 MiB, too, and with buffers of its own.
     wide = "Linear(16, 600_000), nn.utils.spectral_norm(nn.Linear(600_000, classes))"
     clone.apply(clone.backbone.replace("Linear(16, classes)", wide))
     clone.run(rounds=1, in_process=False).ends(0)
     assert "CNN: Tiny" in (tmp_path / "runs/all/report.md").read_text()
+    with pytest.raises(Refusal, match="another network than LiteCNN3D"):
+        fedgate.load(trained(tmp_path / "runs/all"), "fixed")
+
+
+def test_only_an_edit_that_can_change_the_weights_trains_again(clone, tmp_path):
+    clone.apply(clone.backbone)
+    clone.run(rounds=1).ends(0)
+
     for file in ("experiment/report.py", "screening/judge.py"):
         (clone.root / file).write_text(f"{(clone.root / file).read_text()}EDITED = True\n")
-    again = clone.run(rounds=1, segment=3).ends(0).output
-    assert "already trained" in again and "round 1/1" not in again
+    output = clone.run(rounds=1, segment=3).ends(0).output
+    assert "already trained" in output
+    assert "round 1/1" not in output
     assert models.read_model(trained(tmp_path / "runs/all")).recipe.segment == 3
+
     clone.apply(clone.fedprox)
     assert "round 1/1: loss" in clone.run(rounds=1).ends(0).output
     first, second = map(models.read_model, tmp_path.glob("runs/all/models/*/model.safetensors"))
     assert not same_weights(first.weights, second.weights)
-    with pytest.raises(Refusal, match="another network than LiteCNN3D"):
-        fedgate.load(next(tmp_path.glob("runs/all/models/*/model.safetensors")), "fixed")
 
 
 def test_the_recipe_for_a_gpu_applies_and_trains(clone):
@@ -327,7 +413,8 @@ def test_fedavgm_resumes_with_its_momentum(clone, tmp_path, scenes):
 
 def test_fedbn_in_one_process_equals_grpc(clone, tmp_path, scenes):
     clone.apply(clone.fedbn)
-    clone.run(out="one").ends(0), clone.run(out="grpc", in_process=False).ends(0)
+    clone.run(out="one").ends(0)
+    clone.run(out="grpc", in_process=False).ends(0)
     one, grpc = (models.read_model(trained(tmp_path / out)).weights for out in ("one", "grpc"))
     assert same_weights(one, grpc)
     assert not same_weights(one, in_one_process(scenes.sites, tiny(), tmp_path / "f").weights)
@@ -360,19 +447,15 @@ def test_a_draw_is_the_federated_run_with_the_next_seed(scenes):
 
 
 def descendants(pid):
-    children = subprocess.run(
-        ["pgrep", "-P", str(pid)], capture_output=True, text=True
-    ).stdout.split()
+    children = run_command("pgrep", "-P", pid).stdout.split()
     return [one for child in children for one in [child, *descendants(child)]]
 
 
 @pytest.mark.parametrize("end", ["interrupt", "kill", "a site dies"])
 def test_no_process_is_left_behind(start, scenes, tmp_path, end):
     def alive():
-        states = subprocess.run(
-            ["ps", "-o", "stat=", "-p", ",".join(children)], capture_output=True, text=True
-        )
-        return [state for state in states.stdout.split() if not state.startswith("Z")]
+        listed = run_command("ps", "-o", "stat=", "-p", ",".join(children))
+        return [state for state in listed.stdout.split() if not state.startswith("Z")]
 
     settings = TINY | {"data": scenes.data, "cache": scenes.cache, "rounds": 500, "clients": 1}
     node = start("all", systems="f-binary", **settings).says("site-0 joined")

@@ -6,10 +6,7 @@ import signal
 import socket
 import stat
 import subprocess
-import threading
 import time
-import weakref
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,8 +16,16 @@ import grpc
 import helpers
 import pytest
 import torch
-from helpers import eventually, free_address, model_server, serving
-from test_vlm import footage
+from helpers import (
+    Puppet,
+    eventually,
+    free_address,
+    model_server,
+    noise_stills,
+    port_of,
+    relay,
+    serving,
+)
 
 from fedgate.config import Refusal
 from fedgate.nodes import client, server
@@ -34,28 +39,6 @@ from fedgate.runtime.settings import Options
 
 def history(service):
     return models.read_checkpoint(service.file).history if service.file.exists() else []
-
-
-class Puppet:
-    def __init__(self, node, number=0, process="first", **join):
-        self.link = wire.Link(node.options(number))
-        self.link.process = process
-        weakref.finalize(self, self.link.close)
-        usual = {"recipe": node.service.recipe, "data": "d", "counts": [2, 3]}
-        self.join = pb.Join(process=process, **usual | join)
-        self.send()
-
-    def send(self, **reply):
-        return self.link.retry(lambda: self.link.call("Next", pb.Reply(join=self.join, **reply)))
-
-    def task(self):
-        tasks = []
-        eventually(lambda: tasks.append(self.send()) or tasks[-1].job != pb.Task.WAIT)
-        return tasks[-1]
-
-    def answer(self, task, value=0.0, spoil=dict, **changes):
-        weights = wire.unpack(task.weights) | {"head.3.bias": torch.full((2,), value)}
-        self.send(**{"task": task.id, "tensors": wire.pack(spoil(weights))} | changes)
 
 
 def with_tensor(name, tensor):
@@ -99,19 +82,32 @@ def test_the_order_of_replies_does_not_change_the_bytes(tmp_path):
     assert len(results) == 1 and task.counts == [6, 9]
 
 
-def test_limits_and_changes_on_joining(tmp_path):
+@pytest.mark.parametrize(
+    "join, message",
+    [
+        ({"counts": [10**9, 1]}, "the limit is 1 to 1000000"),
+        ({"counts": [0, 0]}, "declares 0"),
+        ({"recipe": "{}"}, "settings have changed"),
+    ],
+)
+def test_a_site_with_impossible_counts_or_other_settings_cannot_join(tmp_path, join, message):
     with serving(tmp_path, clients=1) as service:
-        for join, message in [
-            ({"counts": [10**9, 1]}, "the limit is 1 to 1000000"),
-            ({"counts": [0, 0]}, "declares 0"),
-            ({"recipe": "{}"}, "settings have changed"),
-        ]:
-            with pytest.raises(Refusal, match=message):
-                Puppet(service, **join)
+        with pytest.raises(Refusal, match=message):
+            Puppet(service, **join)
+        assert Puppet(service).task().job == pb.Task.TRAIN  # its key is still free
+
+
+def test_an_oversized_reply_is_refused(tmp_path):
+    with serving(tmp_path, clients=1) as service:
         site = Puppet(service)
         site.task()
         with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
             site.link.call("Next", pb.Reply(join=site.join, tensors=bytes(2 * wire.MAX_MESSAGE)))
+
+
+def test_a_site_cannot_change_its_data_once_training_has_begun(tmp_path):
+    with serving(tmp_path, clients=1) as service:
+        Puppet(service).task()
     with serving(tmp_path, clients=1) as service, pytest.raises(Refusal, match="data has changed"):
         Puppet(service, data="other")
 
@@ -182,7 +178,8 @@ def test_round_timeout_goes_on_records_it_and_leaves_out_the_stale_answer(tmp_pa
         current = quick.task()
         slow.answer(old, 100.0)
         assert slow.task().round == 1
-        slow.answer(current, 4.0), quick.answer(current, 2.0)
+        slow.answer(current, 4.0)
+        quick.answer(current, 2.0)
         assert wire.unpack(quick.task().weights)["head.3.bias"].tolist() == [3, 3]
     assert [record.sites for record in history(service)] == [[0], [0, 1]]
     said = capsys.readouterr().out
@@ -197,37 +194,19 @@ def test_an_answer_outlives_a_restart_of_the_server(tmp_path):
 
 
 def test_a_link_cut_during_training_loses_no_work(tmp_path, scenes, monkeypatch):
-    sockets, answered = [], []
-
-    def pump(source, sink):
-        with suppress(OSError):
-            while data := source.recv(1 << 20):
-                sink.sendall(data)
-
-    def relay():
-        with suppress(OSError):
-            while True:
-                sockets.extend(
-                    pair := [front.accept()[0], socket.create_connection(("127.0.0.1", port))]
-                )
-                for ends in (pair, pair[::-1]):
-                    threading.Thread(target=pump, args=ends, daemon=True).start()
+    answered = []
 
     def answer(site, task, real=Site.answer):
         if not answered:
-            sockets[0].shutdown(socket.SHUT_RDWR)  # the site's end only: the server notices nothing
+            link.callers[0].shutdown(socket.SHUT_RDWR)
         answered.append((task.job, task.round))
         return real(site, task)
 
     monkeypatch.setattr(Site, "answer", answer)
-    with (
-        serving(tmp_path, clients=1, rounds=2) as service,
-        socket.create_server(("127.0.0.1", 0)) as front,
-    ):
-        port = int(service.address.split(":")[1])
-        threading.Thread(target=relay, daemon=True).start()
+    with serving(tmp_path, clients=1, rounds=2) as service, relay(service.address) as link:
+        link.hides_a_closed_end = True  # so the server notices nothing
         options = service.options(data=scenes.data, cache=scenes.cache, device="cpu")
-        client.run(replace(options, server=f"localhost:{front.getsockname()[1]}"))
+        client.run(replace(options, server=f"localhost:{port_of(link.address)}"))
     assert answered == [(pb.Task.TRAIN, 0), (pb.Task.TRAIN, 1), (pb.Task.VALIDATE, 0)]
 
 
@@ -236,21 +215,29 @@ def describe(options):
     return link.retry(lambda: link.call("Describe", pb.Empty()))
 
 
-def test_keys_are_private_ignored_by_git_and_kept(tmp_path):
+def test_keys_are_issued_only_once(tmp_path):
+    keys.issue(tmp_path, 2)
+    before = {file: file.read_bytes() for file in tmp_path.glob("*.pem")}
+    keys.issue(tmp_path, 2)
+    assert len(before) == 3
+    assert {file: file.read_bytes() for file in tmp_path.glob("*.pem")} == before
+
+
+def test_only_their_owner_can_read_the_keys(tmp_path):
+    keys.issue(tmp_path, 2)
+    assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("*.pem")} == {0o600}
+
+
+def test_git_ignores_the_keys(tmp_path):
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
-    keys.issue(tmp_path / "k", 2)
-    before = {file: file.read_bytes() for file in (tmp_path / "k").glob("*.pem")}
-    keys.issue(tmp_path / "k", 2)
-    assert len(before) == 3 and all(
-        file.read_bytes() == content for file, content in before.items()
-    )
-    assert {stat.S_IMODE(os.stat(file).st_mode) for file in before} == {0o600}
+    keys.issue(tmp_path / "keys", 2)
     assert not subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path)
 
 
-def test_each_wrong_key_or_version_gets_its_own_refusal(tmp_path, monkeypatch):
+def test_each_wrong_key_gets_its_own_refusal(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    keys.issue(tmp_path / "theirs", 1), keys.issue(tmp_path / "ours/keys", 4)
+    keys.issue(tmp_path / "theirs", 1)
+    keys.issue(tmp_path / "ours/keys", 4)
     with serving(tmp_path / "ours") as service:
         for key, message in [
             (None, "no key"),
@@ -261,66 +248,92 @@ def test_each_wrong_key_or_version_gets_its_own_refusal(tmp_path, monkeypatch):
         ]:
             with pytest.raises(Refusal, match=message):
                 describe(Options(server=service.address, key=key))
-        Path("site-9.pem").write_bytes(
-            Path("ours/keys/site-2.pem").read_bytes().replace(b"\n", b"\r\n")
-        )
-        # The key says who it is, not its file name.
+
+
+def test_a_key_in_the_working_folder_names_its_site_whatever_the_file_is_called(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    with serving(tmp_path / "hub") as service:
+        key = Path("hub/keys/site-2.pem").read_bytes()
+        Path("site-9.pem").write_bytes(key.replace(b"\n", b"\r\n"))
         assert describe(Options(server=service.address)).site == 2
-        shutil.copy("site-9.pem", "site-8.pem")
+
+
+def test_two_keys_in_the_working_folder_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with serving(tmp_path / "hub") as service:
+        shutil.copy("hub/keys/site-2.pem", "site-8.pem")
+        shutil.copy("hub/keys/site-2.pem", "site-9.pem")
         with pytest.raises(Refusal, match="choose one with --key"):
             describe(Options(server=service.address))
+
+
+def test_another_protocol_version_is_refused(tmp_path):
+    with serving(tmp_path) as service:
         link = wire.Link(service.options())
         with pytest.raises(Refusal, match="protocol version 3 and this site 1"):
             link.retry(lambda: link.stub.Describe(pb.Empty(), metadata=[("fedgate-protocol", "1")]))
 
 
-def test_only_this_federations_keys_get_in_and_no_site_can_pose_as_the_server(tmp_path):
-    def call(address, *identity):
-        credentials = grpc.ssl_channel_credentials(root, *identity)
-        with grpc.secure_channel(
-            address, credentials, [("grpc.ssl_target_name_override", "fedgate")]
-        ) as channel:
-            return fedgate_pb2_grpc.FedGateStub(channel).Describe(
-                pb.Empty(), metadata=[wire.VERSION], timeout=30
-            )
+def describe_over_plain_grpc(address, server_certificate, *identity):
+    """`identity` is a private key and its certificate, or nothing."""
+    credentials = grpc.ssl_channel_credentials(server_certificate, *identity)
+    settings = [("grpc.ssl_target_name_override", "fedgate")]
+    with grpc.secure_channel(address, credentials, settings) as channel:
+        stub = fedgate_pb2_grpc.FedGateStub(channel)
+        return stub.Describe(pb.Empty(), metadata=[wire.VERSION], timeout=30)
 
+
+def test_only_this_federations_keys_get_in(tmp_path):
     keys.issue(tmp_path / "theirs", 1)
+    *stranger, _ = keys.read(tmp_path / "theirs/site-0.pem", 3)
     with serving(tmp_path) as service:
-        *own, root = keys.read(tmp_path / "keys/site-1.pem", 3)
-        assert call(service.address, *own).site == 1
-        for identity in ([], keys.read(tmp_path / "theirs/site-0.pem", 3)[:2]):
+        *member, server_certificate = keys.read(tmp_path / "keys/site-1.pem", 3)
+        assert describe_over_plain_grpc(service.address, server_certificate, *member).site == 1
+        for identity in ([], stranger):
             with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
-                call(service.address, *identity)
+                describe_over_plain_grpc(service.address, server_certificate, *identity)
+
+
+def test_no_site_can_pose_as_the_server(tmp_path):
+    keys.issue(tmp_path, 2)
+    *member, server_certificate = keys.read(tmp_path / "site-1.pem", 3)
     poser = grpc.server(None)
-    port = poser.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([tuple(own)]))
+    port = poser.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([tuple(member)]))
     poser.start()
     with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
-        call(f"127.0.0.1:{port}", *own)
+        describe_over_plain_grpc(f"127.0.0.1:{port}", server_certificate, *member)
     poser.stop(None)
 
 
 def test_a_proxy_in_the_environment_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.delenv("no_proxy", raising=False), monkeypatch.delenv("NO_PROXY", raising=False)
+    monkeypatch.delenv("no_proxy", raising=False)
+    monkeypatch.delenv("NO_PROXY", raising=False)
     for name in ("http_proxy", "https_proxy", "grpc_proxy"):
         monkeypatch.setenv(name, f"http://{free_address()}")
     with model_server() as http, serving(tmp_path, vlm=http.url) as service:
-        request = pb.Frames(**vars(footage()))
+        request = pb.Frames(**vars(noise_stills()))
         assert wire.Link(service.options()).call("Classify", request).predicted == "Violence"
 
 
-def test_requests_to_the_vlm_have_limits(tmp_path):
+def test_a_request_with_no_frames_too_many_or_broken_ones_is_refused(tmp_path):
+    jpeg = noise_stills().jpegs[0]
     with model_server() as http, serving(tmp_path, vlm=http.url) as service:
-        link, good = wire.Link(service.options()), footage()
-        for jpegs in ([], good.jpegs[:1] * 33, [b"not a picture"], [good.jpegs[0][:900]]):
+        link = wire.Link(service.options())
+        for jpegs in ([], [jpeg] * 33, [b"not a picture"], [jpeg[:900]]):
             with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
                 link.call("Classify", pb.Frames(jpegs=jpegs, seconds=[0] * len(jpegs)))
+
+
+def test_at_most_sixteen_requests_wait_for_the_vlm(tmp_path):
+    request = pb.Frames(**vars(noise_stills()))
+    with model_server() as http, serving(tmp_path, vlm=http.url) as service:
+        link = wire.Link(service.options())
         http.open.clear()
-        calls = [
-            link.stub.Classify.future(pb.Frames(**vars(good)), metadata=[wire.VERSION])
-            for _ in range(17)
-        ]
+        calls = [link.stub.Classify.future(request, metadata=[wire.VERSION]) for _ in range(17)]
+        # While the VLM hangs, a call can end only by being refused.
         eventually(lambda: any(call.done() for call in calls))
-        time.sleep(0.2)
         http.open.set()
         assert sorted(call.code().name for call in calls) == ["OK"] * 16 + ["RESOURCE_EXHAUSTED"]
 
@@ -332,7 +345,7 @@ def validates(site, *digests):
     site.send(task=task.id, validation=videos)
 
 
-def test_copies_count_once_and_a_site_that_missed_validation_is_asked_later(tmp_path, capsys):
+def test_a_late_site_supplies_the_validation_anomaly_that_copies_could_not(tmp_path, capsys):
     with serving(tmp_path, rounds=1, round_timeout=1, min_clients=2, max_miss=0.2) as service:
         twins = [Puppet(service, n, anomalies=["a", "b", "c"]) for n in (0, 1)]
         for site in twins:
@@ -355,12 +368,28 @@ def test_copies_count_once_and_a_site_that_missed_validation_is_asked_later(tmp_
     )
 
 
+def wait_for_a_decision_after_the_timeout(hub):
+    """The hub calls `watch` before each decision on whether to go on, so two calls enclose one."""
+    overdue_at = time.monotonic() + hub.options.round_timeout
+    overdue_calls = []
+    usual_watch = hub.watch
+
+    def watch():
+        usual_watch()
+        if time.monotonic() > overdue_at:
+            overdue_calls.append(time.monotonic())
+
+    hub.watch = watch
+    eventually(lambda: len(overdue_calls) >= 2)
+
+
 def test_a_site_with_only_normal_videos_never_makes_a_round_alone(tmp_path):
     with serving(tmp_path, clients=2, round_timeout=0.1, min_clients=1) as service:
-        calm, mixed = Puppet(service, 0, counts=[0, 5]), Puppet(service, 1)
+        only_normal = Puppet(service, 0, counts=[0, 5])
+        mixed = Puppet(service, 1)
         task = mixed.task()
-        calm.answer(calm.task())
-        time.sleep(2.5)
+        only_normal.answer(only_normal.task())
+        wait_for_a_decision_after_the_timeout(service.hub)
         assert service.hub.task.round == task.round
         mixed.answer(task)
         assert mixed.task().round == task.round + 1
@@ -383,7 +412,8 @@ def test_a_newcomer_can_take_the_place_of_a_site_that_died(tmp_path):
     with serving(tmp_path, round_timeout=0.1, min_clients=2) as service:
         first, dying = Puppet(service, 0), Puppet(service, 1)
         first.answer(first.task())
-        dying.task(), dying.link.close()
+        dying.task()
+        dying.link.close()
         newcomer = Puppet(service, 2)
         newcomer.answer(task := newcomer.task())
         assert task.counts == [6, 9] and first.task().round == 1

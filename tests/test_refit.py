@@ -3,9 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, eventually, free_address, in_one_process, same_weights, serving, tiny
+from helpers import (
+    TINY,
+    Puppet,
+    eventually,
+    free_address,
+    in_one_process,
+    same_weights,
+    serving,
+    tiny,
+)
 from sklearn.linear_model import Ridge
-from test_protocol import Puppet
 from torch import nn
 from torch.testing import assert_close
 

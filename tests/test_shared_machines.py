@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, tiny, write_frames
+from helpers import ROOT, TINY, copy_of_the_code, tiny, write_frames
 
 from fedgate import gate
 from fedgate.beyond.precision import CPU
@@ -137,8 +137,7 @@ def test_an_edit_is_noticed_by_what_it_can_change_and_nothing_else(
         with open(root / name, "a") as opened:
             opened.write(text)
 
-    unwanted = shutil.ignore_patterns(".*", "runs", "fedgate-cache", "data", "tests", "__pycache__")
-    root = shutil.copytree(ROOT, tmp_path / "clone", ignore=unwanted)
+    root = copy_of_the_code(tmp_path / "clone")
     append("train.py", "from .my_loss import MU\n")
     append("my_loss.py", "MU = 1\n")
     append("../script.py", "import my_network\n")
@@ -212,7 +211,7 @@ def test_a_clone_made_by_git_for_windows_has_unix_line_ends(tmp_path):
     assert b"\r" not in (tmp_path / "clone/run_all.sh").read_bytes()
 
 
-def test_set_up_works_with_a_python_that_lacks_ensurepip(tmp_path):
+def test_set_up_works_with_a_python_that_has_no_ensurepip(tmp_path):
     (python := tmp_path / "python").write_text(f"""#!/bin/sh
 case "$*" in "-m venv --without-pip"*) ;; "-m venv"*) exit 1;; esac
 exec {sys.executable} "$@"

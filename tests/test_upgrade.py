@@ -1,13 +1,12 @@
 """What earlier releases stored opens and goes on. Each of them writes it, from the git history."""
 
-import base64
 import hashlib
 import json
 import shutil
 import subprocess
 
 import pytest
-from helpers import ROOT, TINY, free_address, model_server, table
+from helpers import ROOT, TINY, free_address, jpegs_in, model_server, table
 from lamps import lamp, lines, write_lamp_gate
 from safetensors.torch import save_file
 
@@ -99,7 +98,8 @@ def test_a_run_folder_its_gate_and_pending_videos_go_on(release, start, scenes, 
 
 def test_half_delivered_videos_go_on_and_nothing_is_sent_twice(release, start, tmp_path):
     cams, out, address = tmp_path / "cams", tmp_path / "runs/screen", free_address()
-    lamp(cams / "a.mp4", [(0, 2)]), lamp(cams / "b.mp4", [(0, 2), (40, 42)], 60)
+    lamp(cams / "a.mp4", [(0, 2)])
+    lamp(cams / "b.mp4", [(0, 2), (40, 42)], 60)
     hub = write_lamp_gate(tmp_path / "hub")
     if "b66716e" in release.name:
         as_format_1(hub)
@@ -129,10 +129,7 @@ def test_half_delivered_videos_go_on_and_nothing_is_sent_twice(release, start, t
 
 
 def hashes(request):
-    parts = [part["image_url"] for part in request["messages"][0]["content"] if "image_url" in part]
-    return [
-        hashlib.sha256(base64.b64decode(part["url"].split(",")[1])).hexdigest() for part in parts
-    ]
+    return [hashlib.sha256(jpeg).hexdigest() for jpeg in jpegs_in(request)]
 
 
 def as_format_1(hub):

@@ -1,4 +1,3 @@
-import io
 import json
 import math
 import shutil
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import tiny
+from helpers import QUESTIONS, noise_images, noise_stills, tiny, write_file
 from PIL import Image
 from pytest import approx
 from safetensors.torch import load_file, save_file
@@ -23,24 +22,9 @@ from fedgate.runtime.vlm_backend import Backend
 from fedgate.runtime.vlm_failure import Failure, Kind
 from fedgate.runtime.vlm_generative import qwen_input
 from fedgate.runtime.vlm_local import LocalVLM
-from fedgate.vlm import Question, Stills, even_frames, question
+from fedgate.vlm import Question, even_frames, question
 
 SMOL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-POLICY = tiny()[1]
-CLASSES = list(POLICY.descriptions)
-QUESTIONS = [question(names, POLICY) for names in (CLASSES, CLASSES[:-1])]
-
-
-def noise(count, side=64, seed=0):
-    return [
-        Image.fromarray(a)
-        for a in np.random.default_rng(seed).integers(0, 256, (count, side, side, 3), np.uint8)
-    ]
-
-
-def footage(seed=0):
-    noise(1, seed=seed)[0].save(buffer := io.BytesIO(), "JPEG")
-    return Stills([buffer.getvalue()] * 2, [0.0, 1.5])
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +88,7 @@ def no_gradients():
 def test_every_frame_reaches_the_model(request, family, count):
     model, images, seconds = (
         request.getfixturevalue(family),
-        noise(count),
+        noise_images(count),
         list(map(float, range(count))),
     )
     short = [Question("Which? A or B", {"x": "x", "y": "y"})]
@@ -124,7 +108,7 @@ def test_every_frame_reaches_the_model(request, family, count):
 
 @pytest.mark.parametrize("family", ["smol", "qwen"])
 def test_sharing_the_frames_equals_generating_for_each_prompt(request, family):
-    model, images, seconds = request.getfixturevalue(family), noise(3, 128), [0.0, 1.0, 2.0]
+    model, images, seconds = request.getfixturevalue(family), noise_images(3, 128), [0.0, 1.0, 2.0]
     for asked, answer in zip(QUESTIONS, model.ask(images, seconds, QUESTIONS), strict=True):
         whole, (own,) = model.encode(images, seconds, [asked.text])
         whole["input_ids"] = torch.cat([whole["input_ids"], own], 1)
@@ -140,13 +124,15 @@ def test_sharing_the_frames_equals_generating_for_each_prompt(request, family):
         assert answer == approx(model.letters(done.logits[0][0], len(asked.options)), abs=1e-4)
 
 
-def test_smolvlm_input_equals_its_processors_and_it_sees_colour(smol, monkeypatch):
+BLUE = Image.new("RGB", (512, 512), "blue")
+WHICH_COLOUR = "Which colour is this?\nA. red\nB. blue\nAnswer with the letter."
+
+
+def test_smolvlm_input_equals_its_processors(smol, monkeypatch):
     monkeypatch.setattr(smol, "side", 512)
     processor = transformers.Idefics3Processor.from_pretrained(SMOL)
-    images, asked = (
-        [Image.new("RGB", (512, 512), "blue")],
-        "Which colour is this?\nA. red\nB. blue\nAnswer with the letter.",
-    )
+    images = [BLUE]
+    asked = WHICH_COLOUR
     content = [
         {"type": "text", "text": "Frame at 0.0 seconds:"},
         {"type": "image"},
@@ -159,11 +145,17 @@ def test_smolvlm_input_equals_its_processors_and_it_sees_colour(smol, monkeypatc
     shared, (own,) = smol.encode(images, [0.0], [asked])
     assert torch.equal(torch.cat([shared["input_ids"], own], 1), official["input_ids"])
     assert_close(shared["pixel_values"], official["pixel_values"])
-    assert smol.ask(images, [0.0], [Question(asked, {"red": "red", "blue": "blue"})])[0][1] > 0.6
+
+
+def test_smolvlm_sees_colour(smol, monkeypatch):
+    monkeypatch.setattr(smol, "side", 512)
+    asked = Question(WHICH_COLOUR, {"red": "red", "blue": "blue"})
+    ((_, blue),) = smol.ask([BLUE], [0.0], [asked])
+    assert blue > 0.6
 
 
 def test_qwen_patches_equal_its_image_processors(qwen):
-    images = noise(4, 384)
+    images = noise_images(4, 384)
     official = transformers.Qwen2VLImageProcessorPil(
         patch_size=16, image_mean=0.5, image_std=0.5, do_resize=False
     )
@@ -179,9 +171,12 @@ def test_qwen_patches_equal_its_image_processors(qwen):
     )
 
 
-def test_a_model_that_cannot_be_had_or_cannot_fit_is_refused(tmp_path, monkeypatch):
+def test_a_model_that_cannot_be_had_is_refused(tmp_path):
     with pytest.raises(Refusal, match="cannot be had.*or none"):
         LocalVLM(str(tmp_path), 64, CPU)
+
+
+def test_a_model_that_cannot_fit_is_refused_with_advice(tmp_path, monkeypatch):
     # Full size, and no weights: none are touched.
     transformers.Qwen3VLConfig().save_pretrained(tmp_path)
     for free, advice in [
@@ -200,9 +195,12 @@ def test_the_two_prompts():
     assert "D. RoadAccidents" in four and "Normal" not in four
 
 
-def test_choosing_frames():
+def test_frames_are_spread_evenly():
     assert even_frames(80, tiny(vlm_frames=4)[1]) == approx([10, 30, 50, 70], abs=1)
     assert even_frames(3, tiny(vlm_frames=8)[1]) == [0, 1, 2]
+
+
+def test_focus_takes_nearly_all_frames_from_the_suspicious_window():
     focused = asking.focus([range(40), range(40, 80)], np.array([0, 0.95]), 21)
     assert sum(frame < 40 for frame in focused) == 1
 
@@ -228,15 +226,15 @@ def test_qwen_input_equals_its_own_pipelines(width, height, count, grid, pixels)
     assert text.count("<|video_pad|>") >= 128 * count / 2
 
 
-def test_running_out_of_memory_while_loading_is_no_answer_and_may_pass(qwen_folder, monkeypatch):
+def test_running_out_of_memory_while_loading_can_be_retried(qwen_folder, monkeypatch):
     backend = Backend(*tiny(vlm=str(qwen_folder))[1:], CPU)
     with monkeypatch.context() as patch, pytest.raises(Failure, match="out of memory") as raised:
         patch.setattr(
             backend.model.maker, "from_pretrained", Mock(side_effect=torch.OutOfMemoryError)
         )
-        backend.ask(footage(), QUESTIONS)
+        backend.ask(noise_stills(), QUESTIONS)
     assert raised.value.kind is Kind.TRY_AGAIN
-    assert sum(backend.ask(footage(), QUESTIONS)[0]) == approx(1)
+    assert sum(backend.ask(noise_stills(), QUESTIONS)[0]) == approx(1)
 
 
 def test_a_mixture_of_experts_is_qwen_too(qwen_folder, tmp_path):
@@ -256,22 +254,25 @@ def test_a_thinking_checkpoint_is_scored_after_its_thoughts(qwen, monkeypatch):
     assert qwen.tokenizer.decode(qwen.tokens("?")).endswith("</think>\n\n")
 
 
-def test_a_checkpoint_that_would_not_load_whole_is_refused_at_the_trial(qwen_folder, tmp_path):
-    def trial(folder):
-        return Backend(*tiny(vlm=str(folder))[1:], CPU).check()
+def trial(folder):
+    return Backend(*tiny(vlm=str(folder))[1:], CPU).check()
 
+
+def test_a_checkpoint_with_missing_weights_is_refused_at_the_trial(qwen_folder, tmp_path):
     assert trial(qwen_folder)
-    renamed = shutil.copytree(qwen_folder, tmp_path / "renamed") / "model.safetensors"
-    save_file(
-        {name.replace("mlp", "ffn"): tensor for name, tensor in load_file(renamed).items()}, renamed
-    )
+    file = shutil.copytree(qwen_folder, tmp_path / "renamed") / "model.safetensors"
+    renamed = {name.replace("mlp", "ffn"): tensor for name, tensor in load_file(file).items()}
+    save_file(renamed, file)
     with pytest.raises(Refusal, match="lack weights, such as .*mlp"):
-        trial(renamed.parent)
-    quantized = shutil.copytree(qwen_folder, tmp_path / "quantized") / "config.json"
+        trial(file.parent)
+
+
+def test_a_quantized_checkpoint_without_its_library_is_refused_at_the_trial(qwen_folder, tmp_path):
+    file = shutil.copytree(qwen_folder, tmp_path / "quantized") / "config.json"
     four_bits = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
-    quantized.write_text(json.dumps(json.loads(quantized.read_text()) | four_bits))
+    file.write_text(json.dumps(json.loads(file.read_text()) | four_bits))
     with pytest.raises(Refusal, match="cannot be had.*(bitsandbytes|accelerate)"):
-        trial(quantized.parent)
+        trial(file.parent)
 
 
 def test_memory_limits_of_groups_above_ours_count(tmp_path):
@@ -280,8 +281,7 @@ def test_memory_limits_of_groups_above_ours_count(tmp_path):
         ("slurm/job/memory.max", "4096"),
         ("slurm/job/step/memory.max", "max"),
     ]:
-        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / file).write_text(text)
+        write_file(tmp_path / file, text)
     assert machine.group_limits(tmp_path / "own", tmp_path) == [4096]
 
 

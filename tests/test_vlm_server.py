@@ -9,14 +9,23 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
-from helpers import TINY, model_server, serving, table, tiny
+from helpers import (
+    QUESTIONS,
+    chat_reply,
+    jpegs_in,
+    model_server,
+    noise_stills,
+    run_experiment,
+    serving,
+    table,
+    tiny,
+)
 from pytest import approx
-from test_vlm import QUESTIONS, footage
 
 from fedgate import vlm
 from fedgate.beyond.precision import CPU
 from fedgate.config import Policy, Refusal
-from fedgate.experiment import answers, run
+from fedgate.experiment import answers
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import wire
 from fedgate.runtime import vlm_remote, vlm_reply
@@ -32,9 +41,8 @@ def read(choice, question=QUESTIONS[0]):
     return vlm_reply.probabilities(choice, question.options)
 
 
-def run_vlm(scenes, out, url, **changes):
-    given = TINY | {"data": scenes.data, "cache": scenes.cache, "out": out, "vlm": url}
-    run.run(given.pop("preset"), given | {"systems": "vlm"} | changes)
+def run_vlm(scenes, out, url):
+    run_experiment(data=scenes.data, cache=scenes.cache, out=out, vlm=url, systems="vlm")
 
 
 def labels(out):
@@ -50,36 +58,72 @@ def waits(monkeypatch):
     return seconds
 
 
-def says(text):
-    return 200, {"choices": [{"message": {"content": text}}]}
+@pytest.fixture
+def http():
+    with model_server() as server:
+        yield server
 
 
-def test_answers_are_kept_by_frames_prompt_and_model(tmp_path):
-    with model_server() as http:
+@pytest.fixture
+def requests_for(http, tmp_path):
+    """Asks one question as a new run in the same folder would. Returns the requests that it took."""
 
-        def asks(video, question=1, **settings):
-            before = len(http.requests)
-            asked = answers.Answers([], tiny(vlm=http.url, out=tmp_path, **settings))
-            asked.ask(video, [QUESTIONS[question]])
-            return len(http.requests) - before
+    def ask(stills, question=QUESTIONS[1], **settings):
+        before = len(http.requests)
+        answers.Answers([], tiny(vlm=http.url, out=tmp_path, **settings)).ask(stills, [question])
+        return len(http.requests) - before
 
-        assert [asks(footage()), asks(footage())] == [1, 0]
-        next(tmp_path.glob("cache/[!t]*")).write_text("[0.0, 0")  # cut off
-        assert [asks(footage()), asks(footage(1)), asks(footage(), 0)] == [1, 1, 1]
-        http.model = "another"
-        assert asks(footage()) == 1
-        http.listing = {"data": [{"id": "another:latest", "created": 1}, {"id": "other"}]}
-        assert [asks(footage(), vlm_model="another") for _ in range(2)] == [1, 0]
-        http.listing["data"][0]["created"] = 2  # pulled again under the same name
-        assert asks(footage(), vlm_model="another") == 1
-        http.intervene = lambda request: says("B")  # only its answers tell
-        assert asks(footage(), vlm_model="another") == 1
-        with pytest.raises(Refusal, match="with --vlm-model"):
-            asks(footage(), vlm_model="stand-in")
-    parts = http.requests[0]["messages"][0]["content"]
+    return ask
+
+
+def test_an_answer_is_stored_by_its_frames_and_its_question(requests_for):
+    assert requests_for(noise_stills()) == 1
+    assert requests_for(noise_stills()) == 0
+    assert requests_for(noise_stills(seed=1)) == 1
+    assert requests_for(noise_stills(), QUESTIONS[0]) == 1
+
+
+def test_a_stored_answer_that_is_cut_off_is_asked_again(requests_for, tmp_path):
+    requests_for(noise_stills())
+    (stored,) = tmp_path.glob("cache/[!t]*")  # all but the trial's answer
+    stored.write_text("[0.0, 0")
+    assert requests_for(noise_stills()) == 1
+
+
+def test_a_model_of_another_name_is_asked_again(requests_for, http):
+    requests_for(noise_stills())
+    http.model = "another"
+    assert requests_for(noise_stills()) == 1
+
+
+def test_a_model_that_was_pulled_again_under_its_name_is_asked_again(requests_for, http):
+    http.listing = {"data": [{"id": "another:latest", "created": 1}, {"id": "other"}]}
+    assert requests_for(noise_stills(), vlm_model="another") == 1
+    assert requests_for(noise_stills(), vlm_model="another") == 0
+    http.listing["data"][0]["created"] = 2
+    assert requests_for(noise_stills(), vlm_model="another") == 1
+
+
+def test_a_model_that_answers_the_trial_differently_is_asked_again(requests_for, http):
+    requests_for(noise_stills())
+    http.intervene = lambda request: chat_reply("B")
+    assert requests_for(noise_stills()) == 1
+
+
+def test_a_model_that_the_server_does_not_list_is_refused(requests_for, http):
+    http.listing = {"data": [{"id": "another:latest"}, {"id": "other"}]}
+    with pytest.raises(Refusal, match="with --vlm-model"):
+        requests_for(noise_stills(), vlm_model="stand-in")
+
+
+def test_the_form_of_a_request(requests_for, http):
+    requests_for(noise_stills())
+    (request,) = http.requests
+    parts = request["messages"][0]["content"]
     assert [part["type"] for part in parts] == ["text", "image_url", "text", "image_url", "text"]
-    assert base64.b64decode(parts[1]["image_url"]["url"].split(",")[1]) == footage().jpegs[0]
-    assert (http.requests[0]["temperature"], http.requests[0]["top_logprobs"]) == (0, 20)
+    assert jpegs_in(request) == noise_stills().jpegs
+    assert request["temperature"] == 0
+    assert request["top_logprobs"] == 20
 
 
 @pytest.mark.parametrize(
@@ -89,7 +133,10 @@ def test_answers_are_kept_by_frames_prompt_and_model(tmp_path):
         (lambda r: "logprobs" in r and (403, {}), {"temperature"}),
         (lambda r: r.get("top_logprobs", 0) > 5 and (422, {}), {"temperature", "logprobs"}),
         (lambda r: "temperature" in r and (400, {}), set()),
-        (lambda r: "max_tokens" in r and says(""), {"temperature", "logprobs"}),  # it thinks first
+        (
+            lambda r: "max_tokens" in r and chat_reply(""),
+            {"temperature", "logprobs"},
+        ),  # it thinks first
         (lambda r: {"temperature", "max_tokens", "logprobs"} & r.keys() and (400, {}), set()),
     ],
 )
@@ -98,21 +145,23 @@ def test_the_trial_finds_what_a_server_takes(intervene, kept):
         http.intervene, http.listing = intervene, [{"id": "in a bare list"}]
         ready = backend(http.url)
         ready.check()
-        assert ready.ask(footage(), QUESTIONS[1:]) == [[0, 0, 1, 0]]
+        assert ready.ask(noise_stills(), QUESTIONS[1:]) == [[0, 0, 1, 0]]
     (request,) = http.requests
     assert request.keys() & {"temperature", "max_tokens", "logprobs"} == kept
 
 
-def test_a_server_with_no_model_yet_is_waited_for_and_a_bad_key_is_not(tmp_path):
-    with model_server() as http:
-        http.listing = {"data": None}
-        with serving(tmp_path, vlm=http.url) as hub:
-            assert "no model yet" in hub.service.vlm_problem()
-            http.listing = None
-            assert hub.service.vlm_problem() == ""
-        http.intervene = lambda request: (401, {})
-        with pytest.raises(Refusal, match="set FEDGATE_VLM_KEY"), serving(tmp_path, vlm=http.url):
-            pass
+def test_a_server_with_no_model_yet_is_waited_for(http, tmp_path):
+    http.listing = {"data": None}
+    with serving(tmp_path, vlm=http.url) as hub:
+        assert "no model yet" in hub.service.vlm_problem()
+        http.listing = None
+        assert hub.service.vlm_problem() == ""
+
+
+def test_a_bad_key_is_refused_at_the_start(http, tmp_path):
+    http.intervene = lambda request: (401, {})
+    with pytest.raises(Refusal, match="set FEDGATE_VLM_KEY"), serving(tmp_path, vlm=http.url):
+        pass
 
 
 @pytest.mark.parametrize("key", ["sesame-key\r", ""])
@@ -120,7 +169,7 @@ def test_no_failure_gives_a_secret_away(scenes, tmp_path, monkeypatch, capsys, w
     monkeypatch.setenv("FEDGATE_VLM_KEY", key)
     echo = "your secret is " + ("sesame-key, or sesame-password" if key else "sesame-password")
     failures = [(code, {"error": echo}) for code in (503, 429, 400, 401, 404)]
-    failures += [says(echo), (200, {"x": echo})]
+    failures += [chat_reply(echo), (200, {"x": echo})]
     with model_server() as http:
         url = http.url.replace("//", "//user:sesame-password@") + "?token=sesame-query"
         for failure in failures:
@@ -138,11 +187,12 @@ def test_no_failure_gives_a_secret_away(scenes, tmp_path, monkeypatch, capsys, w
             for failure in failures:
                 http.intervene = lambda request, failure=failure: failure
                 with pytest.raises(grpc.RpcError) as error:
-                    link.call("Classify", pb.Frames(**vars(footage())))
+                    link.call("Classify", pb.Frames(**vars(noise_stills())))
                 hub.service.backend.trial = []
                 heard += [error.value.details(), link.call("Describe", pb.Empty()).vlm_problem]
                 codes.add(error.value.code().name)
-            http.shutdown(), http.server_close()
+            http.shutdown()
+            http.server_close()
             heard.append(link.call("Describe", pb.Empty()).vlm_problem)
     assert all(heard) and codes == {"ABORTED", "INVALID_ARGUMENT", "UNAVAILABLE"}
     stored = [file.read_bytes().decode("latin-1") for file in tmp_path.rglob("*") if file.is_file()]
@@ -190,7 +240,7 @@ def test_a_wait_beyond_reason_stops_the_run_at_once(scenes, tmp_path, waits):
 def test_no_class_for_the_extra_question_does_not_cost_the_answer(scenes, tmp_path):
     def intervene(request):
         has_normal = "NormalVideos" in request["messages"][0]["content"][-1]["text"]
-        return not request["is_trial"] and says("E" if has_normal else "None of these.")
+        return not request["is_trial"] and chat_reply("E" if has_normal else "None of these.")
 
     with model_server() as http:
         http.intervene = intervene
@@ -200,7 +250,7 @@ def test_no_class_for_the_extra_question_does_not_cost_the_answer(scenes, tmp_pa
 
 def test_an_answer_that_names_no_class_counts_as_wrong_and_is_asked_again(scenes, tmp_path):
     with model_server() as http:
-        http.intervene = lambda request: len(http.requests) == 1 and says("Hm")
+        http.intervene = lambda request: len(http.requests) == 1 and chat_reply("Hm")
         run_vlm(scenes, tmp_path, http.url)
         assert labels(tmp_path) == ["", *["Violence"] * 6]
         assert "named no class for 1 videos in vlm" in (tmp_path / "report.md").read_text()
@@ -216,7 +266,7 @@ def test_a_slightly_other_trial_answer_keeps_the_stored_answers(tmp_path):
             "logprobs": {"content": [{"token": "A", "top_logprobs": top}]},
         }
         http.intervene = lambda request: (200, {"choices": [choice]})
-        answers.Answers([], tiny(vlm=http.url, out=tmp_path)).ask(footage(), QUESTIONS[:1])
+        answers.Answers([], tiny(vlm=http.url, out=tmp_path)).ask(noise_stills(), QUESTIONS[:1])
         return len(http.requests)
 
     with model_server() as http:
@@ -247,18 +297,20 @@ def test_a_nan_log_probability_leaves_the_named_label():
     assert read({"message": {"content": "B"}, "logprobs": {"content": tokens}}) == [0, 1, 0, 0, 0]
 
 
-def test_option_orders_cancel_a_favourite_letter_and_the_vlm_may_clear(tmp_path):
-    with model_server() as http:
+def test_option_orders_cancel_a_favourite_letter(http):
+    def scores(orders):
+        return backend(http.url, vlm_orders=orders).second_stage(noise_stills()).tolist()
 
-        def scores(letter, **settings):
-            http.choice = {"message": {"content": letter}}
-            _, policy, options = tiny(vlm=http.url, **settings)
-            return Backend(policy, options, CPU).second_stage(footage()).tolist()
+    http.choice = {"message": {"content": "A"}}
+    assert scores(orders=1) == [1, 0, 0, 0, 0]
+    assert scores(orders=2) == [0.5, 0.5, 0, 0, 0]
+    assert scores(orders=20) == [0.25, 0.25, 0.25, 0.25, 0]
 
-        assert scores("A") == [1, 0, 0, 0, 0]
-        assert scores("A", vlm_orders=2) == [0.5, 0.5, 0, 0, 0]
-        assert scores("A", vlm_orders=20) == [0.25, 0.25, 0.25, 0.25, 0]
-        assert scores("E", vlm_clears=True) == [0, 0, 0, 0, 1]
+
+def test_with_vlm_clears_the_vlm_may_call_a_video_normal(http):
+    http.choice = {"message": {"content": "E"}}
+    scores = backend(http.url, vlm_clears=True).second_stage(noise_stills())
+    assert scores.tolist() == [0, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -335,21 +387,23 @@ def test_each_line_of_the_prompt_names_its_own_option(descriptions, form):
 @pytest.mark.parametrize(
     "text",
     [
-        *[
-            "",
-            None,
-            "A man walks by",
-            "F",
-            "Violence, Destruction",
-            "A? No.",
-            "I cannot tell.",
-            "No violence here",
-            "A or B",
-            "Cars",
-        ],
-        *["F", "Violence, Destruction", "A? No."],
-        *["I would rule out option A.", "The answer is not A.", "Is the answer A?", "A, B"],
-        *["A. Destruction does not fit.", "Answer: A\nWait, it is C.", "<think>The answer is A"],
+        "",
+        None,
+        "A man walks by",
+        "F",
+        "Violence, Destruction",
+        "A? No.",
+        "I cannot tell.",
+        "No violence here",
+        "A or B",
+        "Cars",
+        "I would rule out option A.",
+        "The answer is not A.",
+        "Is the answer A?",
+        "A, B",
+        "A. Destruction does not fit.",
+        "Answer: A\nWait, it is C.",
+        "<think>The answer is A",
         "A. Destruction\nB. PropertyCrime\nC. Violence\nD. RoadAccidents",
     ],
 )
@@ -375,7 +429,7 @@ def test_a_server_that_drops_frames_is_refused(tokens_a_frame, frames_that_fit):
     def intervene(request):
         frames = len(request["messages"][0]["content"]) // 2
         tokens = 124 + 8 * frames + tokens_a_frame * min(frames, frames_that_fit)
-        return 200, says("C")[1] | {"usage": {"prompt_tokens": tokens}}
+        return 200, chat_reply("C")[1] | {"usage": {"prompt_tokens": tokens}}
 
     refused = pytest.raises(Refusal, match="drops frames")
     with model_server() as http, refused if frames_that_fit < 8 else nullcontext():
