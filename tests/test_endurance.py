@@ -3,21 +3,18 @@
 SOAK_SECONDS=600 SOAK_SEED=1 RELAY_MBITS=1 bash tests/run.sh tests/test_endurance.py
 """
 
+import itertools
 import json
 import os
-import queue
 import random
 import resource
-import socket
 import subprocess
 import sys
-import threading
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
 
 import pytest
-from helpers import TINY, eventually, free_address, model_server
+from helpers import TINY, eventually, free_address, model_server, port_of, relay
 from lamps import lamp, lines, write_lamp_gate
 
 from fedgate.footage.listing import Source
@@ -31,7 +28,9 @@ from PIL import Image, ImageStat
 
 class Handler(BaseHTTPRequestHandler):
     def reply(self, body):
-        self.send_response(200), self.end_headers(), self.wfile.write(json.dumps(body).encode())
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
     def do_GET(self):
         self.reply({"data": [{"id": "stand-in"}]})
     def do_POST(self):
@@ -48,167 +47,205 @@ HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="fills another process's disk with prlimit")
-def test_soak(start, tmp_path):
-    rng, seconds = (
-        random.Random(os.environ.get("SOAK_SEED", "0")),
-        int(os.environ.get("SOAK_SECONDS", 30)),
-    )
-    hub, cams, out = write_lamp_gate(tmp_path / "hub"), tmp_path / "cams", tmp_path / "site"
-    address, port = free_address(), free_address().split(":")[1]
+class Recorder:
+    """Writes, extends, replaces, renames and deletes recordings at random.
 
-    def footage(kind):
+    A recording's kind is 0 to 5. A higher kind is longer, and an odd kind is an incident.
+    """
+
+    def __init__(self, folder, rng):
+        self.folder = folder
+        self.rng = rng
+        self.kinds = {}  # of each recording that exists now
+        self.numbers = itertools.count()
+        folder.mkdir()
+
+    def footage(self, kind):
         """A new scene each time, since the same pictures are sent only once."""
-        return lamp(
-            tmp_path / "new.ts", [(0, 99)] * (kind % 2), 3 + 4 * kind, seed=rng.randrange(10**9)
-        ).read_bytes()
+        lit = [(0, 99)] if is_incident(kind) else []
+        seed = self.rng.randrange(10**9)
+        return lamp(self.folder.parent / "new.ts", lit, 3 + 4 * kind, seed=seed).read_bytes()
 
-    cams.mkdir()
-
-    def vlm():
-        with open(tmp_path / "arrived", "a") as file:
-            return subprocess.Popen(
-                [sys.executable, "-c", VLM, port], stdout=file, stderr=subprocess.DEVNULL
-            )
-
-    starts = {
-        "vlm": vlm,
-        "server": lambda: start("server", out=hub, listen=address, vlm=f"http://127.0.0.1:{port}"),
-        "screener": lambda: start(
-            "screen",
-            cams,
-            server=address,
-            key=hub / "keys/site-0.pem",
-            out=out,
-            watch=True,
-            settle=1,
-        ),
-    }
-    kinds, numbers = {}, iter(range(10**6))
-
-    def record():
-        path, new = rng.choice(list(kinds) or [None]), cams / f"{next(numbers)}.ts"
-        act, kind = (
-            rng.choice(["new", "new", "append", "replace", "write over", "rename", "delete"]),
-            rng.randrange(6),
-        )
+    def change_something(self):
+        path = self.rng.choice(list(self.kinds) or [None])
+        new_path = self.folder / f"{next(self.numbers)}.ts"
+        act = self.rng.choice(["new", "new", "append", "replace", "write over", "rename", "delete"])
+        kind = self.rng.randrange(6)
         if act == "new" or not path:
-            new.write_bytes(footage(kinds.setdefault(new, kind)))
+            new_path.write_bytes(self.footage(kind))
+            self.kinds[new_path] = kind
         elif act == "append":
             with open(path, "ab") as file:
-                file.write(footage(kinds[path]))
+                file.write(self.footage(self.kinds[path]))
+        elif act == "replace":
+            replacement = self.folder.parent / "next"
+            replacement.write_bytes(self.footage(kind))
+            replacement.replace(path)
+            self.kinds[path] = kind
+        elif act == "write over":
+            path.write_bytes(self.footage(kind))
+            self.kinds[path] = kind
         elif act == "rename":
-            kinds[path.rename(new)] = kinds.pop(path)
-        elif act == "delete":
-            path.unlink(), kinds.pop(path)
+            path.rename(new_path)
+            self.kinds[new_path] = self.kinds.pop(path)
         else:
-            target = tmp_path / "next" if act == "replace" else path
-            target.write_bytes(footage(kind))
-            target.replace(path)
-            kinds[path] = kind
+            path.unlink()
+            del self.kinds[path]
 
-    def disk(room):
-        limit = resource.RLIM_INFINITY if room is None else room
-        resource.prlimit(
-            nodes["screener"].process.pid, resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY)
+
+def is_incident(kind):
+    return kind % 2 == 1
+
+
+class Deployment:
+    """A model server, a FedGate server and a watching screener, each a process that can be killed."""
+
+    FAULTS = ["vlm", "server", "screener", "full disk", "torn log line"]
+
+    def __init__(self, start, folder, cams):
+        self.start = start
+        self.cams = cams
+        self.hub = write_lamp_gate(folder / "hub")
+        self.out = folder / "site"
+        self.vlm_log = folder / "arrived"
+        self.address = free_address()
+        self.vlm_address = free_address()
+
+    def start_vlm(self):
+        command = [sys.executable, "-c", VLM, str(port_of(self.vlm_address))]
+        with open(self.vlm_log, "a") as log:
+            self.vlm = subprocess.Popen(command, stdout=log, stderr=subprocess.DEVNULL)
+
+    def start_server(self):
+        url = f"http://{self.vlm_address}"
+        self.server = self.start("server", out=self.hub, listen=self.address, vlm=url)
+
+    def start_screener(self):
+        key = self.hub / "keys/site-0.pem"
+        self.screener = self.start(
+            "screen", self.cams, server=self.address, key=key, out=self.out, watch=True, settle=1
         )
 
-    nodes = {"vlm": vlm(), "server": starts["server"]().says("serving until")}
-    try:
-        nodes["screener"] = starts["screener"]().says("conformal rule")
-        troubles = []
-        for tick in range(5 * seconds):
-            record()
-            if tick % 25 == 10:
-                troubles = troubles or rng.sample(["vlm", "server", "screener", "full", "torn"], 5)
-                trouble = troubles.pop()
-                if trouble in nodes:
-                    nodes[trouble].kill()
-                    nodes[trouble] = starts[trouble]()
-                else:
-                    disk(0 if trouble == "full" else (out / "decisions.jsonl").stat().st_size + 50)
-            elif tick % 25 == 0:
-                disk(None)
-            time.sleep(0.2)
-            assert nodes["screener"].process.poll() is None, nodes["screener"].output
-        disk(None)
+    def limit_file_size(self, size):
+        """To the screener, this is a disk that is full."""
+        limits = (size, resource.RLIM_INFINITY)
+        resource.prlimit(self.screener.process.pid, resource.RLIMIT_FSIZE, limits)
 
-        # A file that the last screener has certainly seen, and that goes before it comes to rest.
-        (fleeting := cams / "fleeting.ts").write_bytes(footage(1))
-        (cams / "marker.ts").write_bytes(footage(0))
-        eventually(lambda: os.utime(fleeting) or "marker.ts: kept" in nodes["screener"].output)
-        fleeting.unlink()
+    def free_the_disk(self):
+        self.limit_file_size(resource.RLIM_INFINITY)
 
-        def last_lines():
-            texts = (out / "decisions.jsonl").read_text().splitlines(keepends=True)
-            return {
-                (x["video"], x["stamp"]): x
-                for x in map(json.loads, (t for t in texts if t.endswith("\n")))
-            }
+    def suffer(self, fault):
+        if fault == "vlm":
+            self.vlm.kill()
+            self.start_vlm()
+        elif fault == "server":
+            self.server.kill()
+            self.start_server()
+        elif fault == "screener":
+            self.screener.kill()
+            self.start_screener()
+        elif fault == "full disk":
+            self.limit_file_size(0)
+        else:
+            self.limit_file_size((self.out / "decisions.jsonl").stat().st_size + 50)
 
-        def over():
-            last = last_lines()
-            present = all((str(path), fingerprint(Source(path).stats())) in last for path in kinds)
-            return present and str(fleeting) in dict(last.keys()) and not list(out.glob("outbox/*"))
 
-        eventually(over, lambda: nodes["screener"].output)
-        nodes["screener"].process.terminate()
-        nodes["screener"].ends(0)
-    finally:
-        nodes["vlm"].kill()
+def record_through_faults(recorder, deployment, rng, seconds):
+    """Five changes of footage a second. A fault comes every five seconds; a full disk lasts three."""
+    faults = []
+    for tick in range(5 * seconds):
+        recorder.change_something()
+        if tick % 25 == 10:
+            faults = faults or rng.sample(Deployment.FAULTS, len(Deployment.FAULTS))
+            deployment.suffer(faults.pop())
+        elif tick % 25 == 0:
+            deployment.free_the_disk()
+        time.sleep(0.2)
+        assert deployment.screener.process.poll() is None, deployment.screener.output
+    deployment.free_the_disk()
 
-    last = last_lines()
+
+def delete_a_recording_before_it_is_read(recorder, screener):
+    """Returns its path. The screener has certainly seen it, since it has judged a later file."""
+    deleted = recorder.folder / "fleeting.ts"
+    deleted.write_bytes(recorder.footage(1))
+    (recorder.folder / "marker.ts").write_bytes(recorder.footage(0))
+
+    def later_file_is_judged():
+        os.utime(deleted)  # so that it seems to be still being written
+        return "marker.ts: kept" in screener.output
+
+    eventually(later_file_is_judged)
+    deleted.unlink()
+    return deleted
+
+
+def last_lines(out):
+    """The last whole line of the log for each version of each recording."""
+    texts = (out / "decisions.jsonl").read_text().splitlines(keepends=True)
+    whole_lines = [json.loads(text) for text in texts if text.endswith("\n")]
+    return {(line["video"], line["stamp"]): line for line in whole_lines}
+
+
+def current_version(path):
+    return str(path), fingerprint(Source(path).stats())
+
+
+def has_caught_up(out, recordings, deleted):
+    last = last_lines(out)
+    all_are_logged = all(current_version(path) in last for path in recordings)
+    loss_is_logged = any(video == str(deleted) for video, _ in last)
+    return all_are_logged and loss_is_logged and not list(out.glob("outbox/*"))
+
+
+def assert_each_recording_has_the_right_verdict(out, kinds):
+    last = last_lines(out)
     assert {line["status"] for line in last.values()} == {"kept", "classified", "error"}
     for path, kind in kinds.items():
-        assert (
-            last[str(path), fingerprint(Source(path).stats())]["status"]
-            == ["kept", "classified"][kind % 2]
-        )
-    hashes, sizes, brightness = zip(
-        *map(json.loads, (tmp_path / "arrived").read_text().splitlines()), strict=True
-    )
-    announced = [line for line in lines(out) if "sha256" in line]
-    assert min(brightness) > 200
-    assert all(last[line["video"], line["stamp"]]["status"] == "classified" for line in announced)
-    assert Counter(hashes) <= Counter(one for line in announced for one in line["sha256"])
+        expected = "classified" if is_incident(kind) else "kept"
+        assert last[current_version(path)]["status"] == expected
+
+
+def assert_the_vlm_got_only_logged_frames_of_incidents(out, vlm_log):
+    arrived = [json.loads(text) for text in vlm_log.read_text().splitlines()]
+    hashes, sizes, reds = zip(*arrived, strict=True)
+    last = last_lines(out)
+    sendings = [line for line in lines(out) if "sha256" in line]
+    assert min(reds) > 200
+    for line in sendings:
+        assert last[line["video"], line["stamp"]]["status"] == "classified"
+    assert Counter(hashes) <= Counter(digest for line in sendings for digest in line["sha256"])
     assert sum(sizes) <= sum(line["bytes_sent"] for line in last.values())
     print(Counter(line["status"] for line in last.values()), len(hashes), "frames arrived")
 
 
-@contextmanager
-def relay(target, mbits):
-    """On loopback. It takes all that it is given at once, and passes it on slowly."""
+@pytest.mark.skipif(sys.platform != "linux", reason="fills another process's disk with prlimit")
+def test_soak(start, tmp_path):
+    """Whatever fails meanwhile, each recording gets its verdict, and the log has all that was sent."""
+    rng = random.Random(os.environ.get("SOAK_SEED", "0"))
+    seconds = int(os.environ.get("SOAK_SECONDS", 30))
+    recorder = Recorder(tmp_path / "cams", rng)
+    deployment = Deployment(start, tmp_path, recorder.folder)
+    deployment.start_vlm()
+    try:
+        deployment.start_server()
+        deployment.server.says("serving until")
+        deployment.start_screener()
+        deployment.screener.says("conformal rule")
 
-    def take(source, waiting):
-        with suppress(OSError):
-            while data := source.recv(8192):
-                waiting.put(data)
-        waiting.put(b"")
+        record_through_faults(recorder, deployment, rng, seconds)
+        deleted = delete_a_recording_before_it_is_read(recorder, deployment.screener)
+        eventually(
+            lambda: has_caught_up(deployment.out, recorder.kinds, deleted),
+            lambda: deployment.screener.output,
+        )
+        deployment.screener.process.terminate()
+        deployment.screener.ends(0)
+    finally:
+        deployment.vlm.kill()
 
-    def give(waiting, sink):
-        free_at = 0
-        with suppress(OSError):
-            for data in iter(waiting.get, b""):
-                free_at = max(free_at, time.monotonic() - 0.05) + len(data) * 8 / (mbits * 1e6)
-                time.sleep(max(0, free_at - time.monotonic()))
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
-
-    def accept():
-        with suppress(OSError):
-            while True:
-                ends = (
-                    front.accept()[0],
-                    socket.create_connection(("127.0.0.1", int(target.split(":")[1]))),
-                )
-                for source, sink in (ends, ends[::-1]):
-                    waiting = queue.SimpleQueue()
-                    threading.Thread(target=take, args=(source, waiting), daemon=True).start()
-                    threading.Thread(target=give, args=(waiting, sink), daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as front:
-        threading.Thread(target=accept, daemon=True).start()
-        yield f"127.0.0.1:{front.getsockname()[1]}"
+    assert_each_recording_has_the_right_verdict(deployment.out, recorder.kinds)
+    assert_the_vlm_got_only_logged_frames_of_incidents(deployment.out, deployment.vlm_log)
 
 
 # The model takes 27 s, and silence counts as death after 18.
@@ -225,7 +262,7 @@ def test_training_through_a_slow_link(start, scenes):
     with relay(address, MBITS) as slow:
         site = start(
             "client",
-            server=slow,
+            server=slow.address,
             data=scenes.data,
             cache=scenes.cache,
             key="runs/server/keys/site-0.pem",
@@ -243,7 +280,10 @@ def test_screening_through_a_slow_link(start, tmp_path):
     with model_server() as http, relay(address, MBITS) as slow:
         start("server", out=hub, listen=address, vlm=http.url).says("serving until")
         site = start(
-            "screen", lamp(tmp_path / "a.mp4", [(0, 2)]), server=slow, key=hub / "keys/site-0.pem"
+            "screen",
+            lamp(tmp_path / "a.mp4", [(0, 2)]),
+            server=slow.address,
+            key=hub / "keys/site-0.pem",
         )
         eventually(lambda: site.process.poll() is not None or "waiting" in site.output, seconds=600)
     assert "waiting" not in site.output and "1 classified" in site.ends(0).output
