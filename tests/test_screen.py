@@ -1,6 +1,5 @@
 """Screening, with a gate whose weights are set by hand: it flags what is bright red."""
 
-import base64
 import gc
 import hashlib
 import json
@@ -9,9 +8,9 @@ import shutil
 import stat
 import subprocess
 import sys
-import time
 import tracemalloc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +20,8 @@ from helpers import (
     SHARED,
     eventually,
     free_address,
+    jpegs_in,
+    load_gate,
     model_server,
     needs_shared,
     serving,
@@ -31,7 +32,6 @@ from lamps import brightness, lamp, lines, offline, scene, states, verdicts
 from PIL import Image, ImageDraw
 from pytest import approx
 
-import fedgate
 from fedgate.config import Refusal
 from fedgate.footage import reader
 from fedgate.footage.listing import Source
@@ -62,10 +62,7 @@ def test_nothing_of_a_kept_video_arrives_and_the_log_says_what_did(hub, tmp_path
     said = "bright.mp4: 0.0-2.0 s possible incident (score 1.00), most like Violence\n"
     assert said in capsys.readouterr().out
     files = [tmp_path / picture for picture in bright["segments"][0]["pictures"]]
-    shown = [part["image_url"]["url"] for part in http.requests[0]["messages"][0]["content"][1::2]]
-    assert [file.read_bytes() for file in files] == [
-        base64.b64decode(url.split(",")[1]) for url in shown
-    ]
+    assert [file.read_bytes() for file in files] == jpegs_in(http.requests[0])
     assert sorted(tmp_path.rglob("*.jpg")) == files
     assert not any(path.stat().st_mode & 0o077 for path in [*files, *files[0].parents[:2]])
     assert not list((tmp_path / "outbox").iterdir())
@@ -82,16 +79,15 @@ def test_events_in_a_long_recording_are_joined_bounded_and_read_once(hub, tmp_pa
         [100, 103, 200, 260], abs=2.7
     )
     assert [len(request.jpegs) for request in service.received] == [2, 2] and len(readings) == 1
-    assert (
-        fedgate.load(hub / "model.safetensors", device="cpu")
-        .judge(lamp(path, [(100, 103)], 400))
-        .score
-        < 0.5
-    )
+
+
+def test_the_papers_score_averages_a_short_event_away(hub, tmp_path):
+    path = lamp(tmp_path / "long.mkv", [(100, 103)], seconds=400)
+    assert load_gate(hub).judge(path).score < 0.5
 
 
 def test_memory_does_not_follow_a_recordings_frames(hub, tmp_path):
-    gate, alive = fedgate.load(hub / "model.safetensors", device="cpu"), []
+    gate, alive = load_gate(hub), []
     reading = reader.Reading(Source(lamp(tmp_path / "long.mkv", [(300, 303), (590, 600)], 600)), 3)
 
     def hold(*_):
@@ -168,7 +164,7 @@ def test_an_event_before_a_cut_is_reported_with_its_doubt(hub, tmp_path):
 
 
 def test_dim_footage_is_brightened(hub, tmp_path):
-    gate = fedgate.load(hub / "model.safetensors", device="cpu")
+    gate = load_gate(hub)
     red_left = scene() * np.uint8([0, 1, 1]) + np.uint8([[[250, 0, 0]] * 32 + [[0, 0, 0]] * 32])
     for light in (1, 0.3, 0.08):
         verdict = gate.judge(
@@ -248,7 +244,7 @@ def test_a_model_server_that_trickles_meets_the_deadline(hub, tmp_path, monkeypa
 def test_loading_a_gate_leaves_the_callers_random_numbers_alone(hub):
     torch.manual_seed(123)
     before = torch.get_rng_state()
-    fedgate.load(hub / "model.safetensors", device="cpu")
+    load_gate(hub)
     assert torch.get_rng_state().equal(before)
 
 
@@ -415,49 +411,101 @@ def test_a_threshold_that_can_no_longer_be_met_stops_the_keeping(hub, tmp_path, 
     assert after.index("conformal rule") < after.index("kept")
 
 
-def test_watching_waits_for_growing_files_and_survives_a_kill(hub, tmp_path, start):
-    out, cams = tmp_path / "site", tmp_path / "cams"
+def test_a_watcher_that_is_killed_while_sending_sends_again(service, hub, tmp_path, start):
+    out = tmp_path / "site"
+    cams = tmp_path / "cams"
+    key = hub / "keys/site-0.pem"
+    settings = {"server": service.address, "key": key, "out": out, "watch": True, "settle": 0}
+    service.http.open.clear()
+    node = start("screen", cams, **settings)
+    eventually(lambda: service.http.requests, lambda: node.output)
+    with pytest.raises(Refusal, match="another process is working"):
+        screen.run([cams], service.options(out=out))
+    node.says("dark.mp4: kept").kill()  # gating went on, with frames in flight
+    service.http.open.set()
+    node = start("screen", cams, **settings).says("bright.mp4: 0.0-2.0 s possible")
+    eventually(lambda: not list((out / "outbox").iterdir()))
+    node.process.terminate()
+    node.ends(0)
+    assert verdicts(out) == [("bright.mp4", "classified"), ("dark.mp4", "kept")]
+    sent = [line["bytes_sent"] for line in lines(out) if "sha256" in line]
+    assert sent == [sent[0], 2 * sent[0]]  # both attempts are on record
+
+
+@pytest.fixture
+def watch(service, tmp_path, monkeypatch):
+    """Watches cams/ on the test's own clock, with --settle 3, until the generator `steps` ends.
+
+    At each `yield`, a second passes and the watcher scans once.
+    """
+
+    def run_watcher(steps):
+        def sleep(_):
+            clock.now += 1
+            try:
+                next(steps)
+            except StopIteration:
+                eventually(lambda: not list(tmp_path.glob("site/outbox/*")))
+                raise KeyboardInterrupt from None
+
+        clock = SimpleNamespace(now=0, sleep=sleep, thread_time=lambda: 0)
+        clock.monotonic = lambda: clock.now
+        monkeypatch.setattr("fedgate.screening.watch.time", clock)
+        monkeypatch.setattr(screen, "time", clock)
+        options = service.options(out=tmp_path / "site", watch=True, settle=3)
+        screen.run([tmp_path / "cams"], options)
+
+    return run_watcher
+
+
+def wait_seconds(count):
+    yield from range(count)
+
+
+def test_a_watcher_waits_until_a_file_stops_growing(watch, tmp_path, capsys):
     recording = lamp(tmp_path / "whole.ts", [(18, 20)], 20).read_bytes()
-    with model_server() as http, serving(hub, vlm=http.url) as service:
-        settings = {
-            "server": service.address,
-            "key": hub / "keys/site-0.pem",
-            "out": out,
-            "watch": True,
-            "settle": 3,
-        }
-        http.open.clear()
-        node = start("screen", cams, **settings)
-        eventually(lambda: http.requests, lambda: node.output)
-        with pytest.raises(Refusal, match="another process is working"):
-            screen.run([cams], service.options(out=out))
-        node.says("dark.mp4: kept").kill()  # gating went on, with frames in flight
-        http.open.set()
-        node = start("screen", cams, **settings).says("bright.mp4: 0.0-2.0 s possible")
-        (cams / "gone.ts").write_bytes(recording)
-        with open(cams / "growing.ts", "wb", buffering=0) as file:
+
+    def steps():
+        with open(tmp_path / "cams/growing.ts", "wb", buffering=0) as file:
             for part in np.array_split(np.frombuffer(recording, np.uint8), 25):
                 file.write(part.tobytes())
-                os.utime(cams / "gone.ts")
-                time.sleep(0.2)
-        (cams / "gone.ts").unlink()
-        node.says("gone.ts: error (it was deleted").says("growing.ts: 1")
-        shutil.copyfile(cams / "bright.mp4", cams / "dark.mp4")  # a name is used again
-        node.says("dark.mp4: 0.0-2.0 s possible")
-        eventually(lambda: not list((out / "outbox").iterdir()))
-        node.process.terminate()
-        node.ends(0)
-    assert [status for _, status in verdicts(out)] == [
-        "classified",
-        "classified",
-        "kept",
-        "error",
-        "classified",
+                yield
+        yield from wait_seconds(4)
+
+    watch(steps())
+    assert verdicts(tmp_path / "site") == [
+        ("bright.mp4", "classified"),
+        ("dark.mp4", "kept"),
+        ("growing.ts", "classified"),
     ]
-    sent = [
-        line["bytes_sent"] for line in lines(out) if "sha256" in line and "bright" in line["video"]
+    assert "growing.ts: 1" in capsys.readouterr().out  # its event begins after 10 s
+
+
+def test_a_watcher_reports_a_file_that_is_deleted_before_it_is_read(watch, tmp_path, capsys):
+    def steps():
+        path = lamp(tmp_path / "cams/gone.ts")
+        yield
+        path.unlink()
+        yield
+
+    watch(steps())
+    assert verdicts(tmp_path / "site") == [("gone.ts", "error")]
+    assert "gone.ts: error (it was deleted" in capsys.readouterr().out
+
+
+def test_a_watcher_screens_a_name_that_is_used_again(watch, tmp_path, capsys):
+    def steps():
+        yield from wait_seconds(4)
+        shutil.copyfile(tmp_path / "cams/bright.mp4", tmp_path / "cams/dark.mp4")
+        yield from wait_seconds(5)
+
+    watch(steps())
+    assert verdicts(tmp_path / "site") == [
+        ("bright.mp4", "classified"),
+        ("dark.mp4", "classified"),
+        ("dark.mp4", "kept"),
     ]
-    assert sent == [sent[0], 2 * sent[0]]  # both attempts are on record
+    assert "dark.mp4: 0.0-2.0 s possible" in capsys.readouterr().out
 
 
 def test_a_watcher_takes_new_keys_and_a_new_threshold_and_retries_a_bad_answer(
@@ -512,28 +560,43 @@ def test_a_file_that_is_replaced_unread_is_lost_and_one_that_grows_or_is_renamed
         (tmp_path / name).write_text("old")
     arrivals = Arrivals([tmp_path], 10)
     arrivals.scan()
-    (tmp_path / ".next").write_text("newer"), (tmp_path / "growing.ts").write_text("older")
+    (tmp_path / "growing.ts").write_text("older")
+    (tmp_path / ".next").write_text("newer")
     (tmp_path / ".next").replace(tmp_path / "ring.ts")
     (tmp_path / "upload.ts").rename(tmp_path / "done.ts")
     arrivals.scan()
     assert [arrival.source.name for arrival in arrivals.lost] == ["ring"]
 
 
-def test_a_watcher_follows_a_link_and_sees_a_file_of_equal_size_and_time(tmp_path):
-    def due():
-        arrivals.scan()
-        for arrival in (found := arrivals.due("gate")):
-            arrival.gate = "gate"
-        return [arrival.source.name for arrival in found]
+def take_due(arrivals):
+    """Scans, marks what is due as screened, and returns its names."""
+    arrivals.scan()
+    due = arrivals.due("gate")
+    for arrival in due:
+        arrival.gate = "gate"
+    return [arrival.source.name for arrival in due]
 
+
+def test_a_watcher_follows_a_link_that_is_pointed_elsewhere(tmp_path):
     for day in ("1", "2"):
-        (tmp_path / day).mkdir(), (tmp_path / day / f"{day}.ts").write_text("old")
-    (tmp_path / "today").symlink_to("1")
-    arrivals = Arrivals([tmp_path / "today"], 0)
-    assert (due(), due()) == (["1"], [])
-    (tmp_path / "today").unlink(), (tmp_path / "today").symlink_to("2")
-    assert due() == ["2"]
-    before = (file := tmp_path / "2/2.ts").stat()
+        (tmp_path / day).mkdir()
+        (tmp_path / day / f"{day}.ts").write_text("old")
+    today = tmp_path / "today"
+    today.symlink_to("1")
+    arrivals = Arrivals([today], 0)
+    assert take_due(arrivals) == ["1"]
+    assert take_due(arrivals) == []
+    today.unlink()
+    today.symlink_to("2")
+    assert take_due(arrivals) == ["2"]
+
+
+def test_a_watcher_sees_a_new_file_of_equal_size_and_time(tmp_path):
+    file = tmp_path / "a.ts"
+    file.write_text("old")
+    arrivals = Arrivals([tmp_path], 0)
+    assert take_due(arrivals) == ["a"]
+    before = file.stat()
 
     def written_over():
         file.write_text("new")
@@ -541,15 +604,15 @@ def test_a_watcher_follows_a_link_and_sees_a_file_of_equal_size_and_time(tmp_pat
         return file.stat().st_ctime_ns != before.st_ctime_ns
 
     eventually(written_over)
-    assert due() == ["2"]
+    assert take_due(arrivals) == ["a"]
 
 
 def test_the_padding_of_a_short_video_is_not_unseen(hub, tmp_path):
-    gate = fedgate.load(hub / "model.safetensors", device="cpu")
+    gate = load_gate(hub)
     assert gate.judge(lamp(tmp_path / "a.mp4", covered=[(1.5, 2)])).unseen == [(1.667, 2.0)]
 
 
-def test_a_background_errand_that_is_last_to_hold_tensors_does_not_abort_the_exit():
+def test_a_background_thread_that_is_last_to_hold_tensors_does_not_abort_the_exit():
     program = """
 import threading, time, torch, fedgate
 from fedgate.screening.run import in_background
