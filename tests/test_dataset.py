@@ -128,21 +128,23 @@ def test_bad_layouts_are_refused(tmp_path, files, message):
         index(tmp_path / "data", files)
 
 
-def test_lists_and_class_files_as_people_save_them(tmp_path):
-    def untidy(name, text):
-        (tmp_path / name).write_text(
-            "".join(f"  {line} \r\n\r\n" for line in text.splitlines()), "utf-8-sig"
-        )
-        return tmp_path / name
+def save_untidily(path, text):
+    """With a byte order mark, Windows line ends, blank lines and stray spaces."""
+    path.write_text("".join(f"  {line} \r\n\r\n" for line in text.splitlines()), "utf-8-sig")
+    return path
 
-    assert read_classes(untidy("c.toml", (ROOT / "ucf-crime.toml").read_text())) == read_classes(
-        ROOT / "ucf-crime.toml"
-    )
+
+def test_an_untidy_class_file_is_read(tmp_path):
+    untidy = save_untidily(tmp_path / "c.toml", (ROOT / "ucf-crime.toml").read_text())
+    assert read_classes(untidy) == read_classes(ROOT / "ucf-crime.toml")
+
+
+def test_an_untidy_list_is_read(tmp_path):
     index(tmp_path, ["Train/Arson/a b.mp4", "Train/Arson/c.mp4", "Test/Arson/d.mp4"])
     videos = find_videos(tmp_path, PAPER.folders)
-    assert named_in(untidy("list.txt", "c\na b"), videos) == videos[:2]
+    assert named_in(save_untidily(tmp_path / "list.txt", "c\na b"), videos) == videos[:2]
     with pytest.raises(Refusal, match="names d, which is no training video"):
-        named_in(untidy("list.txt", "c\nd"), videos)
+        named_in(save_untidily(tmp_path / "list.txt", "c\nd"), videos)
 
 
 @pytest.mark.parametrize(
@@ -250,7 +252,8 @@ def a_day_later(monkeypatch):
 
 def test_cache_decodes_once_notices_changes_and_leaves_the_data_alone(tmp_path, a_day_later):
     data = tmp_path / "data"
-    write_frames(data / "Arson/a_{}.png", 12), write_frames(data / "Arson/b_{}.png")
+    write_frames(data / "Arson/a_{}.png", 12)
+    write_frames(data / "Arson/b_{}.png")
     before = sorted(data.rglob("*"))
     (data / "Arson").chmod(0o555)
     a, b = cache.build(find_videos(data, PAPER.folders), 3, tmp_path / "cache")
@@ -274,8 +277,10 @@ def test_the_cache_keeps_no_half_video_and_no_frames_of_other_code(
         cache.build(find_videos(tmp_path, PAPER.folders), 3, tmp_path / ".cache")
         return list((tmp_path / ".cache").iterdir())
 
-    write_frames(tmp_path / "Arson/a_{}.png"), write_frames(tmp_path / "Arson/b_{}.png", 4)
-    (tmp_path / "Arson/a_30.png").touch(), (tmp_path / "Arson/a_40.png").touch()
+    write_frames(tmp_path / "Arson/a_{}.png")
+    write_frames(tmp_path / "Arson/b_{}.png", 4)
+    (tmp_path / "Arson/a_30.png").touch()
+    (tmp_path / "Arson/a_40.png").touch()
     (before,) = entries()
     assert "Arson/a: only 1.0 of its 1.7 s" in capsys.readouterr().out
     monkeypatch.setattr(cache, "CODE", "edited")
@@ -307,7 +312,8 @@ def test_a_damaged_cache_is_rebuilt_and_deleted_footage_leaves_it(tmp_path, a_da
 
 
 def test_training_names_what_it_cannot_read_and_goes_on(tmp_path):
-    write_video(tmp_path / "Arson/good.mp4"), (tmp_path / "Arson/empty.mp4").touch()
+    write_video(tmp_path / "Arson/good.mp4")
+    (tmp_path / "Arson/empty.mp4").touch()
     write_video(tmp_path / "Arson/paused.mkv", [0, 1 / 30, 2 / 30, 60])
     notes = []
     good, paused = cache.build(
@@ -377,10 +383,16 @@ def test_a_split_by_lists_is_used_however_they_name_videos(tmp_path, form):
     (tmp_path / "test.csv").write_text("Held out in March\n\nLabel;Video\n0;Normal/a.mp4\n;\n")
     found = index(tmp_path, ["Arson/a.mp4", "Normal/a.mp4", "Normal/b.mp4"])
     assert found == [("Arson/a", 0, "train"), ("Normal/a", 4, "test"), ("b", 4, "train")]
+
+
+def test_a_split_with_an_empty_or_missing_list_is_refused(tmp_path):
+    index(tmp_path, ["Arson/a.mp4", "Normal/a.mp4", "Normal/b.mp4"])
+    (tmp_path / "test.csv").write_text("Normal/a.mp4")
     (tmp_path / "train.txt").write_text("")
     with pytest.raises(Refusal, match="train.txt is empty"):
         find_videos(tmp_path, PAPER.folders)
-    (tmp_path / "train.txt").write_text("Arson/a"), (tmp_path / "test.csv").unlink()
+    (tmp_path / "train.txt").write_text("Arson/a")
+    (tmp_path / "test.csv").unlink()
     with pytest.raises(Refusal, match="test.txt is empty or missing"):
         find_videos(tmp_path, PAPER.folders)
 
@@ -422,7 +434,8 @@ def test_identical_files_count_once_and_a_list_may_name_any_of_them(tmp_path, ca
         ],
     )
     shutil.copytree(data / "Clips", data / "again/Clips")
-    assert index(data, []) == once and "3 are copies" in capsys.readouterr().out
+    assert index(data, []) == once
+    assert "3 are copies" in capsys.readouterr().out
     (tmp_path / "list.txt").write_text("c.mp4\nagain/Clips/Arson/a.mp4")
     assert [v.name for v in named_in(tmp_path / "list.txt", find_videos(data, PAPER.folders))] == [
         "a",

@@ -10,14 +10,13 @@ from pathlib import Path
 import answers
 import numpy as np
 import pytest
-from helpers import ROOT, SHARED, needs_shared, table
+from helpers import ROOT, SHARED, assert_refused_in_one_line, needs_shared, run_command, table
 from pytest import approx
 from sklearn.metrics import roc_auc_score
 
 
 def features(root, out, *flags):
-    command = [sys.executable, ROOT / "examples/features.py", root, "--out", out, *flags]
-    return subprocess.run(command, capture_output=True, text=True)
+    return run_command(sys.executable, ROOT / "examples/features.py", root, "--out", out, *flags)
 
 
 @pytest.fixture
@@ -39,7 +38,7 @@ def clone(tmp_path):
     return tmp_path
 
 
-def test_frame_auc_agrees_with_sklearn_and_faults_are_named(clone):
+def test_frame_auc_agrees_with_sklearn(clone):
     done = features(
         clone, clone / "out", "--refit", "--draws", "2", "--clients", "2", "--rounds", "5"
     )
@@ -57,16 +56,22 @@ def test_frame_auc_agrees_with_sklearn_and_faults_are_named(clone):
     )
     assert len(results["draws"]["f-binary"]["frame_auc"]["each"]) == 2
 
-    odd = clone / "all_rgbs/Arson/Arson003_x264.mp4.npy"
-    for spoil, name in [
-        (lambda: np.save(odd, np.ones((16, 1024))), odd.name),
-        (lambda: odd.write_text("version https://git-lfs"), odd.name),
-        ((clone / "all_rgbs/Arson/Arson000_x264.mp4.npy").unlink, "Arson000_x264.mp4.npy"),
-        ((clone / "test_normalv2.txt").unlink, "test_normalv2.txt"),
-    ]:
-        spoil()
-        done = features(clone, clone / "out")
-        assert done.returncode == 1 and name in done.stderr and done.stderr.count("\n") == 1
+
+@pytest.mark.parametrize(
+    "file, spoil",
+    [
+        ("all_rgbs/Arson/Arson003_x264.mp4.npy", lambda path: np.save(path, np.ones((16, 1024)))),
+        (
+            "all_rgbs/Arson/Arson003_x264.mp4.npy",
+            lambda path: path.write_text("version https://git-lfs"),
+        ),
+        ("all_rgbs/Arson/Arson000_x264.mp4.npy", Path.unlink),
+        ("test_normalv2.txt", Path.unlink),
+    ],
+)
+def test_a_bad_or_missing_file_is_named(clone, file, spoil):
+    spoil(clone / file)
+    assert_refused_in_one_line(features(clone, clone / "out"), Path(file).name)
 
 
 @needs_shared
@@ -97,30 +102,40 @@ def test_the_recipe_for_comparing_finds_the_effect_of_alpha(tmp_path):
     assert results["differences"]["alpha-1 - alpha-0.1"]["f1"]["ci"][0] > 0
 
 
-def test_recorded_answers_are_the_second_stage_and_their_faults_are_named(clone):
-    header = "video,prob_NormalVideos,prob_Destruction,prob_PropertyCrime,prob_Violence,prob_RoadAccidents"
-    rows = ["Robbery000_x264,.6,.1,.3,0,0", "Normal_Videos_event000_x264,1,0,0,0,0"]
-    good = "\n".join([header, *rows, "Arson000_x264.mp4,0,.7,.3,0,0"])
+ANSWERS = """\
+video,prob_NormalVideos,prob_Destruction,prob_PropertyCrime,prob_Violence,prob_RoadAccidents
+Robbery000_x264,.6,.1,.3,0,0
+Normal_Videos_event000_x264,1,0,0,0,0
+Arson000_x264.mp4,0,.7,.3,0,0"""
 
-    def run(text):
-        (clone / "answers.csv").write_text(text)
-        return features(clone, clone / "out", "--answers", clone / "answers.csv")
 
-    run(good).check_returncode()
-    alone, hybrid = (table(clone / f"out/predictions/{name}.csv") for name in ("vlm", "c-hybrid"))
+def features_with_answers(clone, text):
+    (clone / "answers.csv").write_text(text)
+    return features(clone, clone / "out", "--answers", clone / "answers.csv")
+
+
+def test_recorded_answers_are_the_second_stage(clone):
+    features_with_answers(clone, ANSWERS).check_returncode()
+    alone = table(clone / "out/predictions/vlm.csv")
+    hybrid = table(clone / "out/predictions/c-hybrid.csv")
     assert [row["predicted"] for row in alone] == ["Destruction", "NormalVideos", "NormalVideos"]
     for row, if_sent in zip(hybrid, ["Destruction", "", "PropertyCrime"], strict=True):
         assert row["predicted"] == (if_sent if row["sent"] == "1" else "NormalVideos")
     assert "## Table V." in (clone / "out/report.md").read_text()
-    for old, new, name in [
+
+
+@pytest.mark.parametrize(
+    "old, new, message",
+    [
         ("Robbery000", "Robbery001", "the video Robbery000_x264"),
         ("prob_Violence", "prob_Fights", "prob_Violence"),
         (".7", "nan", "prob_Destruction of Arson000_x264"),
         (".7", "-.7", "prob_Destruction of Arson000_x264"),
         (".7", ".9", "Arson000_x264 sum to 1.2"),
-    ]:
-        done = run(good.replace(old, new))
-        assert done.returncode == 1 and name in done.stderr and done.stderr.count("\n") == 1
+    ],
+)
+def test_a_fault_in_recorded_answers_is_named(clone, old, new, message):
+    assert_refused_in_one_line(features_with_answers(clone, ANSWERS.replace(old, new)), message)
 
 
 @needs_shared

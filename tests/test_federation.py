@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, TINY, free_address, in_one_process, tiny
+from helpers import ROOT, TINY, free_address, in_one_process, serving, tiny
 from torch.testing import assert_close
 
 import fedgate
@@ -18,8 +18,14 @@ from fedgate.runtime import models
 
 
 @pytest.fixture(scope="module")
-def weights(scenes, tmp_path_factory):
-    return in_one_process(scenes.sites, tiny(), tmp_path_factory.mktemp("one") / "file").weights
+def checkpoint(scenes, tmp_path_factory):
+    """Of the whole training, done in one process."""
+    return in_one_process(scenes.sites, tiny(), tmp_path_factory.mktemp("one") / "file")
+
+
+@pytest.fixture
+def weights(checkpoint):
+    return checkpoint.weights
 
 
 @pytest.fixture
@@ -60,15 +66,28 @@ def test_grpc_equals_one_process_byte_for_byte(nodes, weights, scenes, tmp_path)
     assert sum(int(n) for _, *both in counts[:3] for n in both) == sum(map(int, counts[3][1:])) > 0
     assert "transformers" not in first.output and "torch" in first.output
     assert len(list((tmp_path / "own").iterdir())) == len(scenes.sites[2])
-    assert "the port is in use" in server(out=tmp_path / "second").ends(1).output
     hub.process.terminate()  # it was still serving
     hub.ends(0)
+
+
+def test_a_port_that_is_in_use_is_refused(nodes, tmp_path):
+    server, _ = nodes
+    with serving(tmp_path / "first") as first:
+        assert "the port is in use" in server(listen=first.address).ends(1).output
+
+
+def test_a_finished_run_refuses_other_training_settings(nodes, checkpoint, tmp_path):
+    server, _ = nodes
+    checkpoint.write(tmp_path / models.CHECKPOINT)
     assert "--batch 8, not 2; --lr 0.0003, not 0.001" in server(lr=0.001, batch=2).ends(1).output
-    # It starts again with no training flag, and publishes the same gate.
-    published = (tmp_path / "model.safetensors").read_bytes()
-    server(**dict.fromkeys(TINY) | {"vlm": "none"}).says("keeps its own settings").says(
-        "serving until"
-    )
+
+
+def test_a_restart_with_no_training_flag_publishes_the_same_gate(nodes, checkpoint, tmp_path):
+    server, _ = nodes
+    checkpoint.write(tmp_path / models.CHECKPOINT)
+    published = checkpoint.model().pack()
+    no_flags = dict.fromkeys(TINY) | {"vlm": "none"}
+    server(**no_flags).says("keeps its own settings").says("serving until")
     assert (tmp_path / "model.safetensors").read_bytes() == published
 
 

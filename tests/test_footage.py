@@ -7,7 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from helpers import SHARED, needs_shared, picture, write_frames, write_video
+from helpers import SHARED, draw_noise, needs_shared, picture, write_frames, write_video
 from PIL import Image
 
 from fedgate.config import Refusal
@@ -108,9 +108,7 @@ def test_change_of_size_in_mid_file(tmp_path, clock_restarts):
 @pytest.mark.parametrize("kept", [0, 0.45, 0.6])
 def test_empty_or_cut_off_video_is_an_error(tmp_path, name, kept):
     rng, options = np.random.default_rng(0), {"movflags": "faststart"} if "fast" in name else None
-    path = write_video(
-        tmp_path / name, draw=lambda _: rng.integers(0, 256, (48, 48, 3), np.uint8), options=options
-    )
+    path = write_video(tmp_path / name, draw=draw_noise(rng), options=options)
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(Refusal, match=name):
         frames(Source(path))
@@ -178,7 +176,7 @@ def test_a_jump_in_a_clock_makes_no_frames(tmp_path, shift, unseen):
     assert lost == unseen
 
 
-def test_a_header_that_lies_a_rare_colour_tag_and_a_late_sound_track_do_no_harm(tmp_path):
+def test_a_wrong_frame_count_in_the_header_does_no_harm(tmp_path):
     avi = write_video(tmp_path / "a.avi", codec="mpeg4")
     content = bytearray(avi.read_bytes())
     at = content.index(b"vids") + 32  # the count of frames
@@ -186,17 +184,22 @@ def test_a_header_that_lies_a_rare_colour_tag_and_a_late_sound_track_do_no_harm(
     avi.write_bytes(content)
     assert_shows(frames(Source(avi)), np.arange(9) / 3)
 
+
+def test_a_rare_colour_tag_does_no_harm(tmp_path):
+    avi = write_video(tmp_path / "a.avi", codec="mpeg4")
     frame = av.VideoFrame.from_ndarray(picture(0)).reformat(format="yuv420p")
     frame.colorspace = 10  # bt2020c
     assert abs(np.asarray(video.converter(av.open(avi))(frame)) - picture(0).astype(int)).mean() < 3
 
+
+def test_a_sound_track_that_begins_late_does_no_harm(tmp_path):
     rng = np.random.default_rng(0)  # noise makes the first part too long to be probed to its end
     silent = write_video(
         tmp_path / "b.ts",
         [n / 10 for n in range(300)],
         "mpeg4",
         10,
-        lambda _: rng.integers(0, 256, (160, 160, 3), np.uint8),
+        draw_noise(rng, 160, 160),
     )
     sound = write_video(tmp_path / "c.ts", [n / 10 for n in range(30)], "mpeg4", 10, audio=3)
     silent.write_bytes(silent.read_bytes() + sound.read_bytes())
@@ -281,7 +284,7 @@ def test_a_file_that_is_mostly_zeros_is_an_error(tmp_path, suffix, zeroed):
         times,
         codec,
         10,
-        lambda _: rng.integers(0, 256, (48, 48, 3), np.uint8),
+        draw_noise(rng),
         options=options,
     )
     content = bytearray(path.read_bytes())
@@ -345,7 +348,8 @@ def test_a_recorders_folder_gives_its_recordings_once(tmp_path, files, recording
 
 
 def test_a_recording_in_pieces_is_named_as_one(tmp_path):
-    (tmp_path / "init.mp4").touch(), (tmp_path / "1.m4s").touch()
+    (tmp_path / "init.mp4").touch()
+    (tmp_path / "1.m4s").touch()
     with pytest.raises(Refusal, match="m4s pieces"):
         frames(only_source(tmp_path))
 
@@ -376,9 +380,12 @@ def test_a_playlist_is_not_followed(tmp_path):
         frames(Source(tmp_path / "a.mp4"))
 
 
-def test_limits(tmp_path):
+def test_a_recording_over_48_hours_is_refused(tmp_path):
     with pytest.raises(Refusal, match="over 48 hours"):
         frames(Source(tmp_path / "long", tuple(f"{n}.png" for n in range(49 * 36))), 0.01)
+
+
+def test_a_huge_frame_is_refused(tmp_path):
     Image.new("1", (9000, 9000)).save(tmp_path / "huge_0.png")
     with pytest.raises(Refusal, match="9000x9000"):
         frames(Source(tmp_path / "huge", ("huge_0.png",)))
@@ -415,11 +422,15 @@ def test_frame_forms_give_the_same_frames(tmp_path, pattern, mode):
     assert frames(only_source(tmp_path)).mean((1, 2, 3)) == pytest.approx(range(0, 120, 10), abs=1)
 
 
-def test_bad_frames_are_errors(tmp_path):
+def test_one_bad_frame_among_three_is_an_error(tmp_path):
     write_frames(tmp_path / "v_{}.png")
     (tmp_path / "v_10.png").write_bytes((tmp_path / "v_10.png").read_bytes()[:60])
     with pytest.raises(Refusal, match="only 0.7 of its 1.0 s"):
         frames(only_source(tmp_path))
+
+
+def test_two_frames_with_one_number_are_an_error(tmp_path):
+    write_frames(tmp_path / "v_{}.png")
     write_frames(tmp_path / "v_{:03}.png")
     with pytest.raises(Refusal, match="same number"):
         frames(only_source(tmp_path))

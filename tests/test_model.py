@@ -14,7 +14,8 @@ def twins():
     plain, ours = textbook.network(2), LiteCNN3D(2)
     for n, block in enumerate(ours.blocks):
         conv, norm = plain[4 * n], plain[4 * n + 1]
-        nn.init.normal_(norm.weight), nn.init.normal_(norm.bias, 0, 0.1)  # some scales are negative
+        nn.init.normal_(norm.weight)
+        nn.init.normal_(norm.bias, 0, 0.1)  # some scales are negative
         block.conv.weight.data.copy_(conv.weight)
         block.norm.load_state_dict(norm.state_dict() | {"running_mean": -conv.bias})
     ours.head.load_state_dict(nn.Sequential(*plain[-4:]).state_dict())
@@ -51,7 +52,8 @@ def test_outputs_and_gradients_match_the_textbook(twins, dtype, tolerance):
 def test_folded_model_matches_the_textbook(twins):
     plain, ours = twins
     x = torch.randn(2, 3, 20, 32, 32)
-    plain(x), ours(x)  # moves the running statistics
+    plain(x)
+    ours(x)  # moves the running statistics
     assert_close(for_scoring(ours)(x), plain.eval()(x), rtol=1e-4, atol=1e-5)
     assert ours.training and isinstance(ours.blocks[0].norm, nn.BatchNorm3d)
 

@@ -4,14 +4,19 @@ import ast
 import os
 import re
 import shlex
-import shutil
-import subprocess
 import sys
 import zipfile
 from dataclasses import asdict
 
 import pytest
-from helpers import ROOT, same_weights, tiny
+from helpers import (
+    ROOT,
+    assert_refused_in_one_line,
+    copy_of_the_code,
+    run_command,
+    same_weights,
+    tiny,
+)
 
 from fedgate.beyond.precision import CPU
 from fedgate.config import Recipe, Refusal
@@ -20,17 +25,23 @@ from fedgate.runtime import command, models
 from fedgate.runtime.settings import configure
 
 
-def run(*arguments, **more):
-    return subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **more)
+def test_help_groups_options_by_role():
+    everything = run_command(sys.executable, ROOT / "fedgate.py", "--help").stdout
+    assert "--role screen:" in everything
+    assert "--max-miss" in everything
+    client = run_command(sys.executable, ROOT / "fedgate.py", "--role", "client", "--help").stdout
+    assert "--videos" in client
+    assert "--rounds" not in client
 
 
-def test_help_groups_options_by_role_and_imports_nothing_heavy():
-    done = run(sys.executable, "-X", "importtime", ROOT / "fedgate.py", "--help")
-    assert "--role screen:" in done.stdout and "--max-miss" in done.stdout
-    assert run(sys.executable, ROOT / "fedgate.py", "--version").stdout == "FedGate 0.3.0\n"
-    own = run(sys.executable, ROOT / "fedgate.py", "--role", "client", "--help").stdout
-    assert "--videos" in own and "--rounds" not in own
-    assert "argparse" in done.stderr and not re.search("torch|numpy|grpc", done.stderr)
+def test_help_imports_nothing_heavy():
+    imports = run_command(sys.executable, "-X", "importtime", ROOT / "fedgate.py", "--help").stderr
+    assert "argparse" in imports
+    assert not re.search("torch|numpy|grpc", imports)
+
+
+def test_version():
+    assert run_command(sys.executable, ROOT / "fedgate.py", "--version").stdout == "FedGate 0.3.0\n"
 
 
 @pytest.mark.parametrize(
@@ -44,13 +55,18 @@ def test_help_groups_options_by_role_and_imports_nothing_heavy():
         ("--role client --rounds 3", "--rounds is for --role all or server"),
         ("--role server --min-clients 2", "go together"),
         ("--role screen --model x --watch absent", "there is no absent to watch"),
-        ("--role screen --model x rtsp://user:sesame@127.0.0.1/", "a URL cannot be screened"),
         ("--role report", "no prediction files"),
     ],
 )
 def test_bad_input_gets_one_line(tmp_path, arguments, message):
-    done = run(sys.executable, ROOT / "fedgate.py", *arguments.split(), cwd=tmp_path)
-    assert done.returncode == 1 and message in done.stderr and done.stderr.count("\n") == 1
+    done = run_command(sys.executable, ROOT / "fedgate.py", *arguments.split(), cwd=tmp_path)
+    assert_refused_in_one_line(done, message)
+
+
+def test_a_url_is_refused_without_showing_its_password(tmp_path):
+    arguments = ["--role", "screen", "--model", "x", "rtsp://user:sesame@127.0.0.1/"]
+    done = run_command(sys.executable, ROOT / "fedgate.py", *arguments, cwd=tmp_path)
+    assert_refused_in_one_line(done, "a URL cannot be screened")
     assert "sesame" not in done.stderr
 
 
@@ -95,22 +111,23 @@ def test_the_method_imports_no_plumbing():
         ), file
 
 
-def test_additions_import_only_the_settings_and_only_the_front_door_imports_screening():
+def test_additions_import_only_the_settings():
     for file in ROOT.glob("beyond/*.py"):
         assert set(re.findall(r"from (\.\S*) import", file.read_text())) <= {"..config"}
+
+
+def test_only_the_front_door_imports_screening():
     for place in ("beyond", "proto", "footage", "nodes", "experiment", "runtime"):
         for file in ROOT.glob(f"{place}/*.py"):
             assert not re.search(r"(from|import) \S*screening", file.read_text())
 
 
 def test_the_wheel_claims_one_name_and_runs_among_strangers(tmp_path, scenes):
-    source = shutil.copytree(
-        ROOT,
-        tmp_path / "source",
-        ignore=shutil.ignore_patterns(".*", "runs", "fedgate-cache", "data"),
-    )
+    source = copy_of_the_code(tmp_path / "source")
     assert (
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", source, "-w", tmp_path).returncode
+        run_command(
+            sys.executable, "-m", "pip", "wheel", "--no-deps", source, "-w", tmp_path
+        ).returncode
         == 0
     )
     (wheel,) = tmp_path.glob("*.whl")
@@ -119,7 +136,9 @@ def test_the_wheel_claims_one_name_and_runs_among_strangers(tmp_path, scenes):
     } == {"fedgate"}
     site = tmp_path / "site"
     assert (
-        run(sys.executable, "-m", "pip", "install", "--no-deps", wheel, "--target", site).returncode
+        run_command(
+            sys.executable, "-m", "pip", "install", "--no-deps", wheel, "--target", site
+        ).returncode
         == 0
     )
     (site / "proto").mkdir()  # as proto-plus has
@@ -131,13 +150,13 @@ def test_the_wheel_claims_one_name_and_runs_among_strangers(tmp_path, scenes):
         "--role all --preset quick --rounds 1 --clients 1 --vlm none --systems f-binary --data"
     )
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    done = run(site / "bin/fedgate", *arguments.split(), scenes.data, **installed)
+    done = run_command(site / "bin/fedgate", *arguments.split(), scenes.data, **installed)
     assert done.returncode == 0 and (tmp_path / "runs/all/report.md").exists(), done.stderr
     (gate,) = tmp_path.glob("runs/all/models/*/model.safetensors")
     program = f"import fedgate, model; fedgate.load({str(gate)!r}, 'fixed');"
     program += "from fedgate.model import LiteCNN3D; print(model.MINE)"
     for place in (site, ROOT):
-        done = run(
+        done = run_command(
             sys.executable, "-c", program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(place)}
         )
         assert done.stdout == "True\n", done.stderr

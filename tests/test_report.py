@@ -42,7 +42,9 @@ def test_prediction_files_are_enough_and_the_undefined_is_null(tmp_path):
     assert hybrid["recall"] == {"Fire": 0, "Theft": None, "NormalVideos": 1}
     assert (hybrid["f1"], hybrid["auc"], hybrid["auc_vlm"]) == (0.5, 0.5, 1)
     assert "Absent from the test split: Theft" in text
-    assert "0.667 [0.00, 1.00]" in text and "Not run" not in text and "paper's figures" not in text
+    assert "0.667 [0.00, 1.00]" in text
+    assert "| c-binary |" not in text  # it has no predictions
+    assert "paper's figures" not in text
     assert "misses of f-binary\n\n| video | score" in text and "| b | 0.300 |" in text
     flat = {(row["system"], row["metric"]): row for row in table(tmp_path / "results.csv")}
     assert list(flat["f-binary", "auc"].values()) == ["f-binary", "0", "auc", "0.5", "0.0", "1.0"]
@@ -130,7 +132,8 @@ def test_the_interval_of_a_calibrated_gates_ece_holds_its_value(tmp_path):
     ],
 )
 def test_a_file_that_a_spreadsheet_saved_again_gives_the_same_predictions(tmp_path, resaved):
-    (tmp_path / "a.csv").write_text(GATE), (tmp_path / "b.csv").write_text(resaved)
+    (tmp_path / "a.csv").write_text(GATE)
+    (tmp_path / "b.csv").write_text(resaved)
     clean, again = (repr(predictions.read(tmp_path / name)) for name in ("a.csv", "b.csv"))
     assert clean == again
 

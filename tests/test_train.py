@@ -84,7 +84,8 @@ def test_cosine_agrees_with_torch():
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, 40, 1e-6)
     for epoch in range(40):
         assert train.learning_rate(epoch, PAPER) == approx(adam.param_groups[0]["lr"])
-        adam.step(), schedule.step()
+        adam.step()
+        schedule.step()
 
 
 def test_class_weights():
