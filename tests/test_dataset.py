@@ -270,21 +270,25 @@ def test_cache_decodes_once_notices_changes_and_leaves_the_data_alone(tmp_path, 
     assert declare([same, changed], PAPER).data != declare([a, b], PAPER).data
 
 
-def test_the_cache_keeps_no_half_video_and_no_frames_of_other_code(
-    tmp_path, monkeypatch, capsys, a_day_later
-):
-    def entries():
-        cache.build(find_videos(tmp_path, PAPER.folders), 3, tmp_path / ".cache")
-        return list((tmp_path / ".cache").iterdir())
+def cache_entries(folder):
+    cache.build(find_videos(folder, PAPER.folders), 3, folder / ".cache")
+    return list((folder / ".cache").iterdir())
 
+
+def test_the_cache_keeps_no_half_video(tmp_path, capsys):
     write_frames(tmp_path / "Arson/a_{}.png")
-    write_frames(tmp_path / "Arson/b_{}.png", 4)
     (tmp_path / "Arson/a_30.png").touch()
     (tmp_path / "Arson/a_40.png").touch()
-    (before,) = entries()
+    write_frames(tmp_path / "Arson/b_{}.png", 4)
+    assert len(cache_entries(tmp_path)) == 1
     assert "Arson/a: only 1.0 of its 1.7 s" in capsys.readouterr().out
+
+
+def test_the_cache_keeps_no_frames_of_other_code(tmp_path, monkeypatch, a_day_later):
+    write_frames(tmp_path / "Arson/a_{}.png")
+    (before,) = cache_entries(tmp_path)
     monkeypatch.setattr(cache, "CODE", "edited")
-    (after,) = entries()
+    (after,) = cache_entries(tmp_path)
     assert after != before
 
 

@@ -4,9 +4,10 @@ import hashlib
 import json
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT, TINY, free_address, jpegs_in, model_server, table
+from helpers import ROOT, TINY, free_address, jpegs_in, model_server, node_starter, table
 from lamps import lamp, lines, write_lamp_gate
 from safetensors.torch import save_file
 
@@ -46,54 +47,76 @@ def test_a_checkpoint_in_mid_run_goes_on_with_its_keys_settings_and_cache(
     assert after.recipe == before.recipe and after.validation
 
 
-def test_a_run_folder_its_gate_and_pending_videos_go_on(release, start, scenes, tmp_path):
-    out, address = tmp_path / "runs/all", free_address()
-    settings = TINY | {"clients": 1, "data": scenes.data, "systems": "f-binary"}
-    start("all", root=release, **settings).ends(0)
-    (folder,) = out.glob("models/*")
-    gate, results = (
-        table(out / "predictions/f-binary.csv"),
-        json.loads((out / "results.json").read_text()),
-    )
+def run_settings(scenes):
+    return TINY | {"clients": 1, "data": scenes.data, "systems": "f-binary"}
+
+
+@pytest.fixture(scope="module")
+def run_of_release(release, scenes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    with node_starter(folder) as start:
+        start("all", root=release, **run_settings(scenes)).ends(0)
+    return folder / "runs/all"
+
+
+@pytest.fixture
+def old_run(run_of_release, tmp_path):
+    """A copy of an earlier release's run folder, where today's commands look for it."""
+    out = shutil.copytree(run_of_release, tmp_path / "runs/all")
+    (model_folder,) = out.glob("models/*")
+    predictions = table(out / "predictions/f-binary.csv")
+    return SimpleNamespace(out=out, model_folder=model_folder, predictions=predictions)
+
+
+def test_an_old_gate_gives_its_old_score(old_run, scenes):
+    (row,) = [row for row in old_run.predictions if row["video"] == "ViolenceTest000"]
+    file = old_run.model_folder / "model.safetensors"
+    gate = fedgate.load(file, device="cpu", precision="float32")
+    score = gate.judge(scenes.data / "Test/Violence").score
+    assert score == pytest.approx(float(row["score_Anomaly"]), abs=1e-9)
+
+
+def test_pending_videos_go_on(release, old_run, start, scenes, tmp_path):
+    def videos_that_were(status):
+        log = lines(tmp_path / "runs/screen")
+        return {line["video"] for line in log if line["status"] == status}
+
+    address = free_address()
     cams = shutil.copytree(scenes.data / "Test", tmp_path / "cams")
-    site = {"server": address, "key": folder / "keys/site-0.pem"}
-    hub = start("server", root=release, **TINY, clients=1, out=folder, listen=address).says(
-        "training is over"
-    )
+    server = {"out": old_run.model_folder, "listen": address}
+    site = {"server": address, "key": old_run.model_folder / "keys/site-0.pem"}
+    hub = start("server", root=release, **TINY, clients=1, **server).says("training is over")
     start("screen", cams, root=release, **site).ends(1)  # there is no VLM
     hub.kill()
-    pending = {
-        line["video"] for line in lines(tmp_path / "runs/screen") if line["status"] == "pending"
-    }
+    pending = videos_that_were("pending")
     assert pending
-
-    (row,) = [row for row in gate if row["video"] == "ViolenceTest000"]
-    verdict = fedgate.load(folder / "model.safetensors", device="cpu", precision="float32").judge(
-        cams / "Violence"
-    )
-    assert verdict.score == pytest.approx(float(row["score_Anomaly"]), abs=1e-9)
 
     shutil.rmtree(cams)  # so the labels can only come from the outbox
     cams.mkdir()
     with model_server() as http:
-        hub = start("server", out=folder, listen=address, vlm=http.url).says("training is over")
+        start("server", **server, vlm=http.url).says("training is over")
         start("screen", cams, **site).ends(0)
-        hub.kill()
-    assert {
-        line["video"] for line in lines(tmp_path / "runs/screen") if line["status"] == "classified"
-    } == pending
+    assert videos_that_were("classified") == pending
     assert not list((tmp_path / "runs/screen/outbox").iterdir())
 
+
+def test_an_old_run_is_reported_with_the_same_scores(old_run, start):
+    def scores():
+        results = json.loads((old_run.out / "results.json").read_text())["systems"]["f-binary"]
+        return [results[name] for name in ("auc", "f1", "ece", "recall")]
+
+    before = scores()
     start("report").ends(0)
-    again = json.loads((out / "results.json").read_text())["systems"]["f-binary"]
-    assert all(
-        again[name] == results["systems"]["f-binary"][name]
-        for name in ("auc", "f1", "ece", "recall")
-    )
-    assert "round 1/3: loss" in start("all", in_process=True, **settings).ends(0).output
-    assert gate in map(table, out.rglob("predictions/f-binary.csv"))
-    old, new = (models.read_model(file).weights for file in out.glob("models/*/model.safetensors"))
-    assert all(old[name].equal(new[name]) for name in old)  # the arithmetic is still that release's
+    assert scores() == before
+
+
+def test_training_again_gives_the_old_releases_weights(old_run, start, scenes):
+    output = start("all", in_process=True, **run_settings(scenes)).ends(0).output
+    assert "round 1/3: loss" in output
+    assert old_run.predictions in map(table, old_run.out.rglob("predictions/f-binary.csv"))
+    files = old_run.out.glob("models/*/model.safetensors")
+    old, new = (models.read_model(file).weights for file in files)
+    assert all(old[name].equal(new[name]) for name in old)
 
 
 def test_half_delivered_videos_go_on_and_nothing_is_sent_twice(release, start, tmp_path):
