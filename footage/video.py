@@ -1,5 +1,6 @@
 """Decodes a video file with FFmpeg, through PyAV. It trusts the decoded frames over the headers."""
 
+import errno
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -42,7 +43,11 @@ class VideoFile(io.FileIO):
     def seek(self, offset: int, whence: int = 0) -> int:
         try:
             return super().seek(offset, whence)
-        except OSError:  # a damaged index may point anywhere
+        except OSError as error:
+            if (
+                error.errno != errno.EINVAL
+            ):  # that one comes from a damaged index, not from the disk
+                self.error = error
             return -1
 
 

@@ -191,9 +191,11 @@ class Screener:
 
 
 def delete_old_pictures(options: Options) -> None:
+    store = EventStore(options.out)
     records = read_records(options.out).values()
-    pending = {name_of(event) for record in records for event in record["segments"]}
-    EventStore(options.out).delete_old_pictures(options.keep_days, pending)
+    in_outbox = {name_of(event) for record in records for event in record["segments"]}
+    unanswered = {name for name in in_outbox if not store.answer(name)}
+    store.delete_old_pictures(options.keep_days, pending=unanswered)
 
 
 def repeat_in_background(task: Callable[[], None], seconds: float, stop: threading.Event) -> None:

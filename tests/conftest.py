@@ -11,7 +11,7 @@ from helpers import model_server, node_starter, serving, tiny
 from lamps import lamp, write_lamp_gate
 
 from fedgate import partition
-from fedgate.experiment import deal, synthetic
+from fedgate.experiment import assign_videos, synthetic
 from fedgate.footage import cache, dataset
 
 torch.set_num_threads(1)  # like the nodes below: sums depend on the number of threads
@@ -25,10 +25,10 @@ def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     recipe = tiny().recipe
     data = synthetic.write(folder / "data", {"Train": [6, 6, 6, 6, 16], "Test": [1, 1, 1, 1, 3]})
-    splits = deal.train_and_test(dataset.find_videos(data, recipe.folders), recipe.seed)
+    splits = assign_videos.train_and_test(dataset.find_videos(data, recipe.folders), recipe.seed)
     pool, test = (cache.build(found, recipe.fps, folder / "cache") for found in splits)
     sites = partition.dirichlet(pool, 3, 0.3, recipe.seed)
-    deal.write_sites(sites, recipe.classes, folder)
+    assign_videos.write_site_lists(sites, recipe.classes, folder)
     return SimpleNamespace(
         folder=folder, data=data, cache=folder / "cache", sites=sites, pool=pool, test=test
     )

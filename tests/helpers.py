@@ -28,6 +28,7 @@ import torch
 from PIL import Image
 
 import fedgate
+from fedgate.backends.backend import trial_stills
 from fedgate.beyond.precision import CPU
 from fedgate.experiment import run
 from fedgate.model import new_model
@@ -37,9 +38,8 @@ from fedgate.nodes.service import Service
 from fedgate.nodes.site import Site
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import wire
-from fedgate.runtime import models
+from fedgate.runtime import checkpoints
 from fedgate.runtime.settings import Options, configure, flag
-from fedgate.runtime.vlm_backend import trial_stills
 from fedgate.vlm import Stills, question
 
 ROOT = Path(__file__).parent.parent
@@ -200,7 +200,11 @@ def serving(out, listen="127.0.0.1:0", **settings):
 
     with mock.patch.object(Service, "Classify", recording):
         node = server.Server(tiny(out=out, listen=listen, **settings))
-    node.received, node.hub.watch, node.file = received, watch, node.federation.file
+    node.received, node.sites.while_waiting, node.file = (
+        received,
+        watch,
+        node.federation.checkpoint_file,
+    )
     node.options = lambda n=0, **more: Options(
         server=node.address, key=out / f"keys/site-{n}.pem", **more
     )
@@ -219,15 +223,17 @@ class Puppet:
     """A site that the test plays by hand, against a server from `serving`."""
 
     def __init__(self, node, number=0, process="first", **join):
-        self.link = wire.Link(node.options(number))
-        self.link.process = process
-        weakref.finalize(self, self.link.close)
+        self.connection = wire.Connection(node.options(number))
+        self.connection.process = process
+        weakref.finalize(self, self.connection.close)
         usual = {"recipe": node.service.recipe, "data": "d", "counts": [2, 3]}
         self.join = pb.Join(process=process, **usual | join)
         self.send()
 
     def send(self, **reply):
-        return self.link.retry(lambda: self.link.call("Next", pb.Reply(join=self.join, **reply)))
+        return self.connection.retry(
+            lambda: self.connection.call("Next", pb.Reply(join=self.join, **reply))
+        )
 
     def task(self):
         """Asks until the server has something for this site."""
@@ -296,7 +302,7 @@ def in_one_process(videos_by_site, settings, file):
     recipe, policy, _ = settings
     model = new_model(recipe, CPU)
     sites = LocalSites([Site(n, videos, recipe, CPU) for n, videos in enumerate(videos_by_site)])
-    federation = Federation(models.resume(file, model, recipe, policy), file, sites, model)
+    federation = Federation(checkpoints.resume(file, model, recipe, policy), file, sites, model)
     federation.train()
     return federation.checkpoint
 

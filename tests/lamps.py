@@ -11,8 +11,9 @@ from PIL import Image
 
 from fedgate.beyond.precision import CPU
 from fedgate.model import new_model
-from fedgate.runtime.models import Checkpoint, RoundRecord, Validated
+from fedgate.runtime.checkpoints import Checkpoint, RoundRecord
 from fedgate.runtime.settings import Options
+from fedgate.runtime.site_records import ValidationScore
 from fedgate.screening import run as screen
 
 
@@ -48,7 +49,7 @@ def write_lamp_gate(folder, **changes):
     weights["head.0.weight"][0, 0] = 1
     weights["head.3.weight"][0, 0] = 10
     weights["head.3.bias"][1] = 1
-    validation = [Validated(True, 0.5, 0.5)] * 3 + [Validated(False, -1, -1)] * 3
+    validation = [ValidationScore(True, 0.5, 0.5)] * 3 + [ValidationScore(False, -1, -1)] * 3
     history = [RoundRecord(0.1, [0])] * 3
     done = Checkpoint(
         weights,
@@ -59,7 +60,7 @@ def write_lamp_gate(folder, **changes):
         validated_by=[0, 1, 2],
     )
     done.write(folder / "checkpoint.safetensors")
-    (folder / "model.safetensors").write_bytes(done.model().pack())
+    (folder / "model.safetensors").write_bytes(done.finished_model().pack())
     return folder
 
 

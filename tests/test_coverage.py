@@ -18,18 +18,18 @@ import fedgate
 from fedgate import clips
 from fedgate.config import Refusal
 from fedgate.footage import cache, listing, video
-from fedgate.footage.account import total
+from fedgate.footage.coverage import total_seconds
 from fedgate.footage.dataset import find_videos
 from fedgate.footage.listing import Source
-from fedgate.footage.reader import Reading
-from fedgate.screening.watch import Arrivals
+from fedgate.footage.reader import Reader
+from fedgate.screening.scanner import Scanner
 
 FOLDERS = tiny().recipe.folders
 
 
-def shots_and_account(path, fps=3, own_fps=None):
-    reading = Reading(Source(path), fps, own_fps)
-    return list(reading.shots()), reading.account
+def frames_and_coverage(path, fps=3, source_fps=None):
+    video_reader = Reader(Source(path), fps, source_fps)
+    return list(video_reader.frames()), video_reader.coverage
 
 
 # Changes of picture.
@@ -116,7 +116,7 @@ def test_each_file_of_a_folder_is_in_exactly_one_place(seed):
         files |= {pattern.format(stem=stem, n=n) for n in range(rng.choice([1, 3, 20]))}
     found = listing.list_folder(Path("cam1"), list(files))
     placed = [file for source in found.sources for file in source.files()]
-    placed += found.paperwork + found.passed_over
+    placed += found.text_files + found.passed_over
     assert Counter(Path(file).name for file in placed) == Counter(files)
     assert len({source.path for source in found.sources}) == len(found.sources)
 
@@ -164,20 +164,20 @@ def test_footage_in_a_folder_called_events_is_screened_and_no_screeners_pictures
 
 def test_a_lost_file_is_noticed_though_its_inode_is_used_again(tmp_path):
     (tmp_path / "1.ts").write_text("first")
-    arrivals = Arrivals([tmp_path], 10)
-    arrivals.scan()
+    scanner = Scanner([tmp_path], 10)
+    scanner.scan()
     (tmp_path / "1.ts").rename(tmp_path / "2.ts").write_text("the second")
-    arrivals.scan()
-    assert [arrival.source.name for arrival in arrivals.lost] == ["1"]
+    scanner.scan()
+    assert [recording.source.name for recording in scanner.lost] == ["1"]
 
 
 def test_a_file_that_grew_and_was_renamed_is_not_lost(tmp_path):
     (tmp_path / "upload.ts").write_text("first")
-    arrivals = Arrivals([tmp_path], 10)
-    arrivals.scan()
+    scanner = Scanner([tmp_path], 10)
+    scanner.scan()
     (tmp_path / "upload.ts").rename(tmp_path / "done.ts").write_text("first, and more")
-    arrivals.scan()
-    assert not arrivals.lost
+    scanner.scan()
+    assert not scanner.lost
 
 
 def test_a_split_that_was_made_frame_by_frame_is_named(tmp_path):
@@ -201,13 +201,13 @@ def test_a_split_that_was_made_frame_by_frame_is_named(tmp_path):
 def test_each_frame_of_a_slow_uneven_camera_reaches_the_gate(tmp_path, suffix, steps):
     times = np.cumsum([0, *steps * (60 // len(steps))]).tolist()
     path = write_video(tmp_path / f"a.{suffix}", times, "mpeg4", 25, lambda s: scene(round(25 * s)))
-    shots, account = shots_and_account(path)
-    assert len(shots) == 61 and not account.shortfall()
+    sampled, coverage = frames_and_coverage(path)
+    assert len(sampled) == 61 and not coverage.unusable_because()
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_with_any_times_and_damage_each_frame_is_sampled_or_unseen(tmp_path, seed):
-    """The gate samples three times a second, so a frame is covered by a shot near it."""
+    """The gate samples three times a second, so a frame counts as seen if a sample is near it."""
     rng = np.random.default_rng(seed)
     steps = rng.choice([0.1, 0.2, 0.7, 2.3, 45], 150, p=rng.dirichlet([20, 5, 2, 2, 1]))
     times = np.cumsum([0, *steps]).round(1).tolist()
@@ -225,15 +225,17 @@ def test_with_any_times_and_damage_each_frame_is_sampled_or_unseen(tmp_path, see
     size = rng.choice([0, 512, 20_000])
     path.write_bytes(content[:at] + bytes(size) + content[at + size :])
 
-    shots, account = shots_and_account(path)
-    seen = [(shot.start, shot.end) for shot in shots]
-    assert total(seen) + account.skipped == pytest.approx(account.seconds, abs=0.7)  # no overlap
-    spans = seen + account.unseen
+    sampled, coverage = frames_and_coverage(path)
+    seen = [(frame.start, frame.end) for frame in sampled]
+    assert total_seconds(seen) + coverage.gap_seconds == pytest.approx(
+        coverage.seconds, abs=0.7
+    )  # no overlap
+    spans = seen + coverage.unseen
     uncovered = [t for t in times if not any(a - 0.34 <= t <= b + 0.34 for a, b in spans)]
     if uncovered:  # the length of an end that cannot be read is only estimated, from its bytes
-        assert min(uncovered) > account.seconds and account.lost[-1][1] == account.seconds
+        assert min(uncovered) > coverage.seconds and coverage.lost[-1][1] == coverage.seconds
     if not size:
-        assert not account.lost and all(
+        assert not coverage.lost and all(
             any(a - 0.34 <= t <= b + 0.34 for a, b in seen) for t in times
         )
 
@@ -252,8 +254,8 @@ def test_the_rest_behind_a_bad_sector_is_unseen(hub, tmp_path):
     content = path.read_bytes()
     at = content.index(b"moof", len(content) // 10) // 512 * 512
     path.write_bytes(content[:at] + bytes(512) + content[at + 512 :])
-    _, account = shots_and_account(path)
-    assert account.unseen[-1] == pytest.approx((14, 120), abs=5) and account.shortfall()
+    _, coverage = frames_and_coverage(path)
+    assert coverage.unseen[-1] == pytest.approx((14, 120), abs=5) and coverage.unusable_because()
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "flv"])
@@ -262,9 +264,9 @@ def test_bytes_after_the_last_packet_are_unseen_unless_they_are_zeros(tmp_path, 
     path = write_video(tmp_path / f"a.{suffix}", draw=draw_noise(rng, 48, 64))
     content = path.read_bytes()
     path.write_bytes(content + bytes(len(content)))
-    assert shots_and_account(path)[1].unseen == []
+    assert frames_and_coverage(path)[1].unseen == []
     path.write_bytes(content + rng.bytes(len(content)))
-    assert shots_and_account(path)[1].shortfall()
+    assert frames_and_coverage(path)[1].unusable_because()
 
 
 # Faults of the machine.
@@ -347,14 +349,14 @@ def test_a_cheap_ip_cameras_file_is_read(tmp_path):
     for n, packet in enumerate(packets):
         content += b"HXVF" + words(len(packet), 40 * n, 1 + (n > 0)) + packet
     (tmp_path / "a.264").write_bytes(content + b"HXFI" + words(200_000, 3000, 0) + bytes(200_000))
-    shots, account = shots_and_account(tmp_path / "a.264")
-    assert (len(shots), account.unseen, account.error) == (9, [], "")
+    sampled, coverage = frames_and_coverage(tmp_path / "a.264")
+    assert (len(sampled), coverage.unseen, coverage.error) == (9, [], "")
 
 
 def test_bare_mpeg_2_is_read(tmp_path):
     path = write_video(tmp_path / "a.m2v", codec="mpeg2video", rate=25)
-    shots, account = shots_and_account(path)
-    assert (len(shots), account.unseen, account.error) == (9, [], "")
+    sampled, coverage = frames_and_coverage(path)
+    assert (len(sampled), coverage.unseen, coverage.error) == (9, [], "")
 
 
 def test_multipart_mjpeg_is_read_at_the_given_rate(tmp_path):
@@ -363,8 +365,8 @@ def test_multipart_mjpeg_is_read_at_the_given_rate(tmp_path):
             file.write(b"--frame\r\nContent-Type: image/jpeg\r\n\r\n")
             Image.fromarray(picture(n / 10)).save(file, "JPEG")
             file.write(b"\r\n")
-    shots, account = shots_and_account(tmp_path / "a.mjpg", own_fps=10)
-    assert (len(shots), account.unseen, account.error) == (9, [], "")
+    sampled, coverage = frames_and_coverage(tmp_path / "a.mjpg", source_fps=10)
+    assert (len(sampled), coverage.unseen, coverage.error) == (9, [], "")
 
 
 def test_a_large_paletted_video_is_read(tmp_path):
@@ -374,13 +376,13 @@ def test_a_large_paletted_video_is_read(tmp_path):
         for _ in range(3):
             frame = av.VideoFrame.from_ndarray((np.zeros((576, 1024), np.uint8), palette), "pal8")
             file.mux(stream.encode(frame))
-    shots, _ = shots_and_account(tmp_path / "a.avi")
-    assert len(shots) == 3 and shots[0].small[0, 0] == pytest.approx([200, 0, 0], abs=3)
+    sampled, _ = frames_and_coverage(tmp_path / "a.avi")
+    assert len(sampled) == 3 and sampled[0].pixels[0, 0] == pytest.approx([200, 0, 0], abs=3)
 
 
 def test_a_format_that_is_not_read_is_named(tmp_path):
     write_video(tmp_path / "a.nut").rename(tmp_path / "a.avi")
-    assert shots_and_account(tmp_path / "a.avi")[1].error == "its format, NUT, is not supported"
+    assert frames_and_coverage(tmp_path / "a.avi")[1].error == "its format, NUT, is not supported"
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
@@ -392,5 +394,5 @@ def test_each_display_matrix_comes_out_as_a_player_shows_it(tmp_path, degrees, m
         file.mux(stream.encode(av.VideoFrame.from_ndarray(picture(1))) + stream.encode())
     turned = np.rot90(picture(1), degrees // 90)
     shown = turned[:, ::-1] if mirror else turned
-    (shot,), _ = shots_and_account(tmp_path / "a.mp4")
-    assert abs(np.asarray(shot.picture) - shown.astype(int)).mean() < 4
+    (frame,), _ = frames_and_coverage(tmp_path / "a.mp4")
+    assert abs(np.asarray(frame.image) - shown.astype(int)).mean() < 4

@@ -10,13 +10,13 @@ from helpers import ROOT, TINY, table, write_frames, write_video
 from fedgate import partition, train
 from fedgate.beyond.precision import CPU
 from fedgate.config import Refusal
-from fedgate.experiment.deal import train_and_test, write_sites
+from fedgate.experiment.assign_videos import train_and_test, write_site_lists
 from fedgate.footage import cache
 from fedgate.footage.dataset import find_videos
 from fedgate.footage.names import named_in
 from fedgate.model import new_model
-from fedgate.nodes.site import declare
-from fedgate.runtime import models, processes
+from fedgate.nodes.site import split_videos
+from fedgate.runtime import checkpoints, processes
 from fedgate.runtime.classes import read_classes
 from fedgate.runtime.settings import configure
 
@@ -118,7 +118,7 @@ def test_own_classes_with_no_split(tmp_path, capsys):
             ["My Train Data/Arson/a.mp4", "my-test/Arson/b.mp4"],
             "My Train Data and my-test may be a split",
         ),
-        (["Arson/a.mp4", "Arson/a.avi"], "have one name"),
+        (["Arson/a.mp4", "Arson/a.avi"], "have the same name"),
         (["Arson/notes.txt"], "holds no footage"),
         ([], "cannot read the folder"),
     ],
@@ -143,7 +143,7 @@ def test_an_untidy_list_is_read(tmp_path):
     index(tmp_path, ["Train/Arson/a b.mp4", "Train/Arson/c.mp4", "Test/Arson/d.mp4"])
     videos = find_videos(tmp_path, PAPER.folders)
     assert named_in(save_untidily(tmp_path / "list.txt", "c\na b"), videos) == videos[:2]
-    with pytest.raises(Refusal, match="names d, which is no training video"):
+    with pytest.raises(Refusal, match="names d, which matches no training video"):
         named_in(save_untidily(tmp_path / "list.txt", "c\nd"), videos)
 
 
@@ -153,7 +153,7 @@ def test_an_untidy_list_is_read(tmp_path):
         (b"[a]\n[b]", "exactly one"),
         (b"[a]\nfolder = ['x']\n[b]\nnormal = true", "takes only"),
         (b"['=a']\n[b]\nnormal = true", "rename the class"),
-        (b"[a", "see .* for the form"),
+        (b"[a", "see .* for an example"),
         ("[a]".encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -267,7 +267,8 @@ def test_cache_decodes_once_notices_changes_and_leaves_the_data_alone(tmp_path, 
     now = {file: file.stat().st_ino for file in (tmp_path / "cache").iterdir()}
     assert len(now) == 2 and len(now.items() & written.items()) == 1  # the old frames of b are gone
     assert changed.frames()[2, 0, 0, 0] == 50
-    assert declare([same, changed], PAPER).data != declare([a, b], PAPER).data
+    before, after = (split_videos(videos, PAPER) for videos in ([a, b], [same, changed]))
+    assert before.declaration.data != after.declaration.data
 
 
 def cache_entries(folder):
@@ -287,7 +288,7 @@ def test_the_cache_keeps_no_half_video(tmp_path, capsys):
 def test_the_cache_keeps_no_frames_of_other_code(tmp_path, monkeypatch, a_day_later):
     write_frames(tmp_path / "Arson/a_{}.png")
     (before,) = cache_entries(tmp_path)
-    monkeypatch.setattr(cache, "CODE", "edited")
+    monkeypatch.setattr(cache, "DECODER_VERSION", "edited")
     (after,) = cache_entries(tmp_path)
     assert after != before
 
@@ -494,14 +495,14 @@ def test_whatever_the_names_each_site_gets_the_videos_of_the_plan(tmp_path, seed
     stems = {(rng.choice(folders), rng.choice(NAMES)) for _ in range(40)}
     stems = {
         (folder, stem.strip()): stem for folder, stem in sorted(stems)
-    }  # else two have one name
+    }  # else two have the same name
     for (folder, _), stem in stems.items():
         (data / folder).mkdir(parents=True, exist_ok=True)
         (data / folder / f"{stem}.mp4").write_text(str(rng.randrange(200)))
     found = find_videos(data, PAPER.folders)
     pool, test = train_and_test(found, seed)
     plan = partition.dirichlet(pool, 2, 1, seed)
-    write_sites(plan, PAPER.classes, tmp_path)
+    write_site_lists(plan, PAPER.classes, tmp_path)
     parts = [test]
     for n, planned in enumerate(plan):
         own = named_in(tmp_path / f"site-{n}.txt", find_videos(data, PAPER.folders))
@@ -519,7 +520,7 @@ def test_a_video_called_video_is_trained_on_over_grpc(tmp_path, start):
         )
     start("all", **TINY | {"rounds": 1}, data="data", clients=1, systems="f-binary").ends(0)
     (file,) = tmp_path.glob("runs/all/models/*/checkpoint.safetensors")
-    checkpoint = models.read_checkpoint(file)
+    checkpoint = checkpoints.read_checkpoint(file)
     assert sum(checkpoint.sites[0].counts) + len(checkpoint.validation) == 10
     assert len(table(tmp_path / "runs/all/predictions/f-binary.csv")) == 2
 
@@ -538,7 +539,7 @@ def test_copies_across_a_split_two_labels_and_tables_are_named(tmp_path):
     assert table == "the table labels.csv is not read: labels come from folders"
     assert sorted(pairs) == [
         "Train/Arson/a.mp4 and Test/Arson/export.mp4 are the same video, on both sides of the split,"
-        " which flatters every figure",
+        " which makes every score optimistic",
         "Train/Arson/c.mp4 and Train/Normal/b.mp4 are the same video, with two labels:"
         " Destruction and NormalVideos",
     ]

@@ -270,7 +270,7 @@ def test_training_through_a_slow_link(start, scenes):
         eventually(
             lambda: site.process.poll() is not None or "the server at" in site.output, seconds=600
         )
-    assert "round 1/1: waiting for site-0 (at work)" in hub.output
+    assert "round 1/1: waiting for site-0 (working)" in hub.output
     assert "1/1: waiting for site-0 (not" not in hub.output
     assert "waiting for the server" not in site.ends(0).output
 

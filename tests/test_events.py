@@ -142,6 +142,14 @@ def test_pictures_go_after_a_kill_or_a_move(hub, tmp_path, first_picture_becomes
     assert not pictures_left(out)
 
 
+def test_an_answered_events_pictures_go_while_another_of_its_video_waits(service, tmp_path):
+    path = lamp(tmp_path / "a.mp4", [(0, 2), (20, 22)], 30)
+    service.http.intervene = lambda request: len(service.http.requests) == 1 and (500, {})
+    with pytest.raises(Refusal, match="1 pending"):
+        screen.run([path], service.options(out=tmp_path / "out", keep_days=0))
+    assert len(list(tmp_path.glob("out/events/*/"))) == 1
+
+
 def test_old_pictures_go_on_a_full_disk(hub, tmp_path, monkeypatch):
     def full(*_):
         assert not pictures_left(tmp_path / "out")  # they went before the first write

@@ -35,11 +35,11 @@ from fedgate import clips, partition, train
 from fedgate.beyond import fusion
 from fedgate.beyond.precision import CPU
 from fedgate.config import SYSTEMS, Refusal
-from fedgate.experiment import compare, deal, run, trainings
+from fedgate.experiment import assign_videos, compare, run, trainings
 from fedgate.model import BACKBONE
-from fedgate.runtime import models
+from fedgate.runtime import checkpoints, weights_file
+from fedgate.screening import preprocess
 from fedgate.screening import run as screen
-from fedgate.screening import sight
 
 
 def rows(out, system):
@@ -154,7 +154,9 @@ def test_every_window_is_listed_with_its_times_and_scores(full_run):
 def test_screening_decides_as_the_experiment_did(
     full_run, server_folder, scenes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(sight, "DIM", 0)  # the experiment does not brighten dim footage
+    monkeypatch.setattr(
+        preprocess, "LOW_CONTRAST", 0
+    )  # the experiment does not brighten dim footage
     with serving(server_folder / "binary", **full_run.settings) as hub:
         options = hub.options(device="cpu", precision="float32", out=tmp_path / "site")
         screen.run([scenes.data / "Test"], options)
@@ -184,7 +186,7 @@ def test_a_servers_model_gives_the_same_hybrid(full_run, server_folder, experime
 def test_a_servers_model_of_another_partition_is_refused(
     full_run, server_folder, experiment, no_training
 ):
-    with pytest.raises(Refusal, match="had other videos"):
+    with pytest.raises(Refusal, match="trained on other videos"):
         experiment(**full_run.settings, systems="f-hybrid", trained=server_folder, alpha=100)
 
 
@@ -309,7 +311,7 @@ def test_an_interrupted_centralized_training_resumes_to_the_same_bytes(
     resumed = experiment(systems="c-binary")
     assert rounds == [0, 1, 2, 2]
     assert same_weights(
-        *(models.read_model(trained(out, "c-binary")).weights for out in (whole, resumed))
+        *(weights_file.read_model(trained(out, "c-binary")).weights for out in (whole, resumed))
     )
 
 
@@ -383,11 +385,13 @@ def test_only_an_edit_that_can_change_the_weights_trains_again(clone, tmp_path):
     output = clone.run(rounds=1, segment=3).ends(0).output
     assert "already trained" in output
     assert "round 1/1" not in output
-    assert models.read_model(trained(tmp_path / "runs/all")).recipe.segment == 3
+    assert weights_file.read_model(trained(tmp_path / "runs/all")).recipe.segment == 3
 
     clone.apply(clone.fedprox)
     assert "round 1/1: loss" in clone.run(rounds=1).ends(0).output
-    first, second = map(models.read_model, tmp_path.glob("runs/all/models/*/model.safetensors"))
+    first, second = map(
+        weights_file.read_model, tmp_path.glob("runs/all/models/*/model.safetensors")
+    )
     assert not same_weights(first.weights, second.weights)
 
 
@@ -403,7 +407,7 @@ def test_fedavgm_resumes_with_its_momentum(clone, tmp_path, scenes):
     clone.run(rounds=4, out="killed", in_process=False).says("round 3/4: loss").kill()
     clone.run(rounds=4, out="killed").says("resuming after round").ends(0)
     whole, resumed = (
-        models.read_model(trained(tmp_path / out)).weights for out in ("whole", "killed")
+        weights_file.read_model(trained(tmp_path / out)).weights for out in ("whole", "killed")
     )
     assert same_weights(whole, resumed)
     assert not same_weights(
@@ -415,7 +419,9 @@ def test_fedbn_in_one_process_equals_grpc(clone, tmp_path, scenes):
     clone.apply(clone.fedbn)
     clone.run(out="one").ends(0)
     clone.run(out="grpc", in_process=False).ends(0)
-    one, grpc = (models.read_model(trained(tmp_path / out)).weights for out in ("one", "grpc"))
+    one, grpc = (
+        weights_file.read_model(trained(tmp_path / out)).weights for out in ("one", "grpc")
+    )
     assert same_weights(one, grpc)
     assert not same_weights(one, in_one_process(scenes.sites, tiny(), tmp_path / "f").weights)
 
@@ -425,8 +431,8 @@ def test_the_validation_loss_is_the_global_models_on_the_pooled_videos(experimen
     losses = json.loads((out / "run.json").read_text())["validation_losses"]
     videos = [one for site in scenes.sites for one in partition.set_aside(site, 0.2, 0)[1]]
     for name, (_, last) in losses.items():
-        saved = models.read_model(trained(out, name))
-        model = models.restore(saved.weights, saved.recipe, CPU).eval()
+        saved = weights_file.read_model(trained(out, name))
+        model = saved.restore(CPU).eval()
         middles = np.stack([video.frames()[6:13:2] for video in videos])
         logits = model(clips.to_input(middles, saved.recipe, CPU.device))
         labels = torch.from_numpy(train.targets(videos, saved.recipe))
@@ -436,7 +442,12 @@ def test_the_validation_loss_is_the_global_models_on_the_pooled_videos(experimen
 
 def test_a_draw_is_the_federated_run_with_the_next_seed(scenes):
     def plan(settings):
-        return compare.plan(deal.draw_sites(scenes.pool, settings), settings, BACKBONE)
+        return compare.plan_trainings(
+            compare.choose_systems(settings.options),
+            assign_videos.draw_partitions(scenes.pool, settings),
+            settings,
+            BACKBONE,
+        )
 
     settings = tiny(draws=2, systems="c-binary,f-binary", out=scenes.folder)
     jobs = plan(settings)
@@ -477,7 +488,7 @@ def test_no_process_is_left_behind(start, scenes, tmp_path, end):
             {"validation": 0, "systems": "f-hybrid-sensitive"},
             "needs normal and anomalous validation",
         ),
-        ({"vlm": "/no/such/model"}, "cannot be had"),
+        ({"vlm": "/no/such/model"}, "cannot be loaded"),
         ({"vlm": "none", "systems": "f-hybrid"}, "none of these"),
         ({"clients": 50}, "left a site empty"),
         ({"device": "cuda:99"}, "not on this machine"),
@@ -491,5 +502,5 @@ def test_refusals_come_before_training(experiment, tmp_path, changes, message):
 
 def test_trained_models_keep_their_classes_and_their_policy(tmp_path):
     stored = tiny(classes=ROOT / "examples/fights.toml", platt=True)
-    models.Checkpoint({}, *stored[:2]).write(tmp_path / "binary/checkpoint.safetensors")
-    assert run.own_settings("paper", {"trained": tmp_path})[:2] == stored[:2]
+    checkpoints.Checkpoint({}, *stored[:2]).write(tmp_path / "binary/checkpoint.safetensors")
+    assert run.choose_settings("paper", {"trained": tmp_path})[:2] == stored[:2]

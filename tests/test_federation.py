@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import fedgate
 from fedgate import partition, train
 from fedgate.proto import keys, wire
-from fedgate.runtime import models
+from fedgate.runtime import checkpoints, weights_file
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_grpc_equals_one_process_byte_for_byte(nodes, weights, scenes, tmp_path)
     first.says("waiting for site-0 (not connected)")
     for node in [site(1), site(0), first]:
         node.ends(0)
-    saved = models.read_model(tmp_path / "model.safetensors")
+    saved = weights_file.read_model(tmp_path / "model.safetensors")
     assert wire.pack(saved.weights) == wire.pack(weights)
     assert saved.rules.conformal is not None
     counts = re.findall(
@@ -78,16 +78,16 @@ def test_a_port_that_is_in_use_is_refused(nodes, tmp_path):
 
 def test_a_finished_run_refuses_other_training_settings(nodes, checkpoint, tmp_path):
     server, _ = nodes
-    checkpoint.write(tmp_path / models.CHECKPOINT)
+    checkpoint.write(tmp_path / checkpoints.CHECKPOINT_FILE)
     assert "--batch 8, not 2; --lr 0.0003, not 0.001" in server(lr=0.001, batch=2).ends(1).output
 
 
 def test_a_restart_with_no_training_flag_publishes_the_same_gate(nodes, checkpoint, tmp_path):
     server, _ = nodes
-    checkpoint.write(tmp_path / models.CHECKPOINT)
-    published = checkpoint.model().pack()
+    checkpoint.write(tmp_path / checkpoints.CHECKPOINT_FILE)
+    published = checkpoint.finished_model().pack()
     no_flags = dict.fromkeys(TINY) | {"vlm": "none"}
-    server(**no_flags).says("keeps its own settings").says("serving until")
+    server(**no_flags).says("has its own settings").says("serving until")
     assert (tmp_path / "model.safetensors").read_bytes() == published
 
 
@@ -106,7 +106,7 @@ def test_killing_a_site_and_then_the_server_changes_nothing(nodes, weights, tmp_
     server().says("resuming after round")
     for node in sites:
         node.ends(0)
-    assert wire.pack(models.read_model(tmp_path / "model.safetensors").weights) == wire.pack(
+    assert wire.pack(weights_file.read_model(tmp_path / "model.safetensors").weights) == wire.pack(
         weights
     )
 
@@ -170,7 +170,7 @@ def test_flower_gives_the_same_weights(scenes, tmp_path):
     assert (
         fedgate.load(tmp_path / "flower.safetensors").judge(scenes.data / "Test/Violence").windows
     )
-    theirs = models.read_model(tmp_path / "flower.safetensors").weights
+    theirs = weights_file.read_model(tmp_path / "flower.safetensors").weights
     for name, tensor in in_one_process(
         scenes.sites, tiny(rounds=1), tmp_path / "ours"
     ).weights.items():

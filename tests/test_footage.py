@@ -13,7 +13,7 @@ from PIL import Image
 from fedgate.config import Refusal
 from fedgate.experiment import answers
 from fedgate.footage import listing, reader, video
-from fedgate.footage.account import total
+from fedgate.footage.coverage import total_seconds
 from fedgate.footage.listing import Source
 
 VARIABLE = [Fraction(n, 30) for n in range(90) if n % 10 in (0, 1, 7) or n > 80]
@@ -50,13 +50,15 @@ FORMS = {
 }
 
 
-def read(source, fps=3, own_fps=None):
+def read(source, fps=3, source_fps=None):
     """Its frames as training gets them, and what was unseen."""
-    reading = reader.Reading(source, fps, own_fps)
-    small = np.array([shot.small for shot in reading.shots() for _ in range(shot.times)])
-    if reading.account.shortfall():
-        raise Refusal(f"{source.path}: {reading.account.shortfall()}")
-    return small, reading.account.unseen
+    video_reader = reader.Reader(source, fps, source_fps)
+    small = np.array(
+        [frame.pixels for frame in video_reader.frames() for _ in range(frame.repeats)]
+    )
+    if video_reader.coverage.unusable_because():
+        raise Refusal(f"{source.path}: {video_reader.coverage.unusable_because()}")
+    return small, video_reader.coverage.unseen
 
 
 def frames(source, fps=3):
@@ -189,7 +191,13 @@ def test_a_rare_colour_tag_does_no_harm(tmp_path):
     avi = write_video(tmp_path / "a.avi", codec="mpeg4")
     frame = av.VideoFrame.from_ndarray(picture(0)).reformat(format="yuv420p")
     frame.colorspace = 10  # bt2020c
-    assert abs(np.asarray(video.converter(av.open(avi))(frame)) - picture(0).astype(int)).mean() < 3
+    assert (
+        abs(
+            np.asarray(video.image_converter(av.open(avi).streams.video[0])(frame))
+            - picture(0).astype(int)
+        ).mean()
+        < 3
+    )
 
 
 def test_a_sound_track_that_begins_late_does_no_harm(tmp_path):
@@ -220,9 +228,9 @@ def test_the_main_track_is_read_and_a_second_camera_is_mentioned(tmp_path, first
                 frame.pts = n
                 file.mux(stream.encode(frame))
             file.mux(stream.encode())
-    reading = reader.Reading(Source(tmp_path / "a.mkv"), 3)
-    assert_shows(np.array([shot.small for shot in reading.shots()]), np.arange(9) / 3)
-    assert ("second video track" in reading.account.remark) == doubted
+    video_reader = reader.Reader(Source(tmp_path / "a.mkv"), 3)
+    assert_shows(np.array([frame.pixels for frame in video_reader.frames()]), np.arange(9) / 3)
+    assert ("second video track" in video_reader.coverage.warning) == doubted
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mov", "mkv", "avi", "ts", "flv", "asf", "h264"])
@@ -478,8 +486,10 @@ def test_a_long_time_lapse_is_refused_before_it_is_decoded(tmp_path):
     path = write_video(
         tmp_path / "a.mkv", [30 * n for n in range(6000)], "mpeg4", 1, lambda _: picture(0, 16, 16)
     )
-    reading = reader.Reading(Source(path), 3)
-    assert next(reading.shots(), None) is None and "over 48 hours" in reading.account.error
+    video_reader = reader.Reader(Source(path), 3)
+    assert (
+        next(video_reader.frames(), None) is None and "over 48 hours" in video_reader.coverage.error
+    )
 
 
 @pytest.mark.parametrize("slices, shared", [(1, "AUTO"), (2, "SLICE")])
@@ -495,8 +505,8 @@ def test_threads_share_slices_if_there_are_any(tmp_path, slices, shared):
 @pytest.mark.parametrize("name", ["a.mp4", "a.ts", "a.mkv"])
 def test_threads_do_not_change_the_account_of_a_damaged_file(tmp_path, name, slices):
     def read(threads):
-        reading = reader.Reading(Source(tmp_path / name), 3, threads=threads)
-        return len(list(reading.shots())), total(reading.account.unseen)
+        video_reader = reader.Reader(Source(tmp_path / name), 3, threads=threads)
+        return len(list(video_reader.frames())), total_seconds(video_reader.coverage.unseen)
 
     rng = np.random.default_rng(0)
     scene = rng.integers(0, 256, (40, 40, 3), np.uint8).repeat(4, 0).repeat(4, 1)

@@ -21,7 +21,7 @@ from helpers import (
 from fedgate.beyond.precision import CPU
 from fedgate.config import Recipe, Refusal
 from fedgate.model import new_model, weights_of
-from fedgate.runtime import command, models
+from fedgate.runtime import command, weights_file
 from fedgate.runtime.settings import configure
 
 
@@ -41,7 +41,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_version():
-    assert run_command(sys.executable, ROOT / "fedgate.py", "--version").stdout == "FedGate 0.3.0\n"
+    assert run_command(sys.executable, ROOT / "fedgate.py", "--version").stdout == "FedGate 0.4.0\n"
 
 
 @pytest.mark.parametrize(
@@ -73,11 +73,11 @@ def test_a_url_is_refused_without_showing_its_password(tmp_path):
 def test_a_damaged_or_newer_model_is_refused(tmp_path):
     for content, message in [
         (b"half", "is damaged"),
-        (models.pack({}, {"format": 99}), "has format 99"),
+        (weights_file.pack({}, {"format": 99}), "has format 99"),
     ]:
         (tmp_path / "model.safetensors").write_bytes(content)
         with pytest.raises(Refusal, match=message):
-            models.read_model(tmp_path / "model.safetensors")
+            weights_file.read_model(tmp_path / "model.safetensors")
 
 
 @pytest.mark.parametrize("byte", [b"\0", b"\xff"])
@@ -85,18 +85,18 @@ def test_a_lost_block_in_a_model_is_noticed(byte):
     weights = {
         name: t.contiguous() for name, t in weights_of(new_model(tiny().recipe, CPU)).items()
     }
-    packed = models.pack(weights, {})
-    assert same_weights(models.unpack(packed, "it")[0], weights)
+    packed = weights_file.pack(weights, {})
+    assert same_weights(weights_file.unpack(packed, "it")[0], weights)
     with pytest.raises(Refusal, match="it is damaged"):
-        models.unpack(packed[: 2**22] + byte * 4096 + packed[2**22 + 4096 :], "it")
+        weights_file.unpack(packed[: 2**22] + byte * 4096 + packed[2**22 + 4096 :], "it")
 
 
 def test_a_stored_model_gets_the_default_of_a_newer_setting():
     stored = asdict(tiny(augment=True).recipe)
     del stored["augment"]
-    assert models.from_notes(Recipe, stored, "it") == tiny().recipe
+    assert weights_file.from_metadata(Recipe, stored, "it") == tiny().recipe
     with pytest.raises(Refusal, match="unknown setting 'mu'"):
-        models.from_notes(Recipe, stored | {"mu": 1}, "it")
+        weights_file.from_metadata(Recipe, stored | {"mu": 1}, "it")
 
 
 def test_the_method_imports_no_plumbing():
@@ -107,7 +107,8 @@ def test_the_method_imports_no_plumbing():
             if isinstance(node, ast.Import | ast.ImportFrom)
         ]
         assert not re.search(
-            r"\b(proto|footage|nodes|experiment|runtime|screening|grpc)\b", ast.unparse(imports)
+            r"\b(backends|proto|footage|nodes|experiment|runtime|screening|grpc)\b",
+            ast.unparse(imports),
         ), file
 
 
@@ -117,7 +118,7 @@ def test_additions_import_only_the_settings():
 
 
 def test_only_the_front_door_imports_screening():
-    for place in ("beyond", "proto", "footage", "nodes", "experiment", "runtime"):
+    for place in ("backends", "beyond", "proto", "footage", "nodes", "experiment", "runtime"):
         for file in ROOT.glob(f"{place}/*.py"):
             assert not re.search(r"(from|import) \S*screening", file.read_text())
 

@@ -29,16 +29,16 @@ from helpers import (
 
 from fedgate.config import Refusal
 from fedgate.nodes import client, server
-from fedgate.nodes.hub import Hub
+from fedgate.nodes.remote_sites import RemoteSites
 from fedgate.nodes.site import Site
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import fedgate_pb2_grpc, keys, wire
-from fedgate.runtime import models
-from fedgate.runtime.settings import Options
+from fedgate.runtime import checkpoints, weights_file
+from fedgate.runtime.settings import Options, configure_for_model
 
 
 def history(service):
-    return models.read_checkpoint(service.file).history if service.file.exists() else []
+    return checkpoints.read_checkpoint(service.file).history if service.file.exists() else []
 
 
 def with_tensor(name, tensor):
@@ -61,7 +61,7 @@ def test_a_bad_update_never_enters_the_model_and_its_site_is_named(tmp_path, cap
     with serving(tmp_path, clients=1) as service:
         site = Puppet(service)
         for problem, changes in BAD_UPDATES.items():
-            with pytest.raises(Refusal, match=f"round 1/3: the answer of site-0 has {problem}"):
+            with pytest.raises(Refusal, match=f"round 1/3: the reply of site-0 has {problem}"):
                 site.answer(site.task(), **changes)
             assert not history(service)
         site.answer(site.task(), 7.0)
@@ -102,7 +102,9 @@ def test_an_oversized_reply_is_refused(tmp_path):
         site = Puppet(service)
         site.task()
         with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
-            site.link.call("Next", pb.Reply(join=site.join, tensors=bytes(2 * wire.MAX_MESSAGE)))
+            site.connection.call(
+                "Next", pb.Reply(join=site.join, tensors=bytes(2 * wire.MAX_MESSAGE))
+            )
 
 
 def test_a_site_cannot_change_its_data_once_training_has_begun(tmp_path):
@@ -125,8 +127,8 @@ def test_a_key_used_twice_is_refused_and_a_slow_site_keeps_it(tmp_path):
 def test_a_site_that_restarts_twice_is_admitted(monkeypatch):
     """The second process is killed just as it gets the key. The test sets the hub's clock."""
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("fedgate.nodes.hub.time", clock)
-    hub = Hub(helpers.tiny().recipe, Options(), {})
+    monkeypatch.setattr("fedgate.nodes.remote_sites.time", clock)
+    hub = RemoteSites(helpers.tiny().recipe, Options(), {})
     for clock.now, process, is_admitted in [
         (0, "first", True),
         (1, "second", False),
@@ -140,9 +142,13 @@ def test_a_site_that_restarts_twice_is_admitted(monkeypatch):
 
 
 def test_a_stored_run_of_ten_sites_takes_min_clients(tmp_path):
-    models.Checkpoint({}, *helpers.tiny(clients=10)[:2]).write(tmp_path / models.CHECKPOINT)
+    checkpoints.Checkpoint({}, *helpers.tiny(clients=10)[:2]).write(
+        tmp_path / checkpoints.CHECKPOINT_FILE
+    )
     given = {"out": tmp_path, "round_timeout": 60.0, "min_clients": 8}
-    assert server.own_settings("paper", given).recipe.clients == 10
+    stored = checkpoints.stored_settings(tmp_path)
+    settings = configure_for_model(tmp_path, stored, server.CHANGEABLE, "paper", given)
+    assert settings.recipe.clients == 10
 
 
 @pytest.mark.parametrize("line_break", ["\n    ", " ", "\r\n\t"])
@@ -166,14 +172,19 @@ def test_a_damaged_record_is_no_refusal(tmp_path, code):
     error = grpc.RpcError()
     error.code, error.details = lambda: code, lambda: "Stream removed"
     with serving(tmp_path) as service:
-        assert wire.Link(service.options()).retry(Mock(side_effect=[error, "answer"])) == "answer"
+        assert (
+            wire.Connection(service.options()).retry(Mock(side_effect=[error, "answer"]))
+            == "answer"
+        )
 
 
 def test_round_timeout_goes_on_records_it_and_leaves_out_the_stale_answer(tmp_path, capsys):
     with serving(tmp_path, clients=2, round_timeout=0.1, min_clients=1) as service:
         quick, slow = Puppet(service, 0), Puppet(service, 1)
         old = slow.task()
-        service.hub.options = replace(service.hub.options, round_timeout=None)  # from round 2 on
+        service.sites.options = replace(
+            service.sites.options, round_timeout=None
+        )  # from round 2 on
         quick.answer(quick.task(), 1.0)
         current = quick.task()
         slow.answer(old, 100.0)
@@ -183,7 +194,10 @@ def test_round_timeout_goes_on_records_it_and_leaves_out_the_stale_answer(tmp_pa
         assert wire.unpack(quick.task().weights)["head.3.bias"].tolist() == [3, 3]
     assert [record.sites for record in history(service)] == [[0], [0, 1]]
     said = capsys.readouterr().out
-    assert "round 1/3: going on without site-1" in said and "site-1's answer is stale" in said
+    assert (
+        "round 1/3: going on without site-1" in said
+        and "site-1's reply is for an earlier task" in said
+    )
 
 
 def test_an_answer_outlives_a_restart_of_the_server(tmp_path):
@@ -196,13 +210,13 @@ def test_an_answer_outlives_a_restart_of_the_server(tmp_path):
 def test_a_link_cut_during_training_loses_no_work(tmp_path, scenes, monkeypatch):
     answered = []
 
-    def answer(site, task, real=Site.answer):
+    def do(site, task, real=Site.do):
         if not answered:
             link.callers[0].shutdown(socket.SHUT_RDWR)
         answered.append((task.job, task.round))
         return real(site, task)
 
-    monkeypatch.setattr(Site, "answer", answer)
+    monkeypatch.setattr(Site, "do", do)
     with serving(tmp_path, clients=1, rounds=2) as service, relay(service.address) as link:
         link.hides_a_closed_end = True  # so the server notices nothing
         options = service.options(data=scenes.data, cache=scenes.cache, device="cpu")
@@ -211,8 +225,8 @@ def test_a_link_cut_during_training_loses_no_work(tmp_path, scenes, monkeypatch)
 
 
 def describe(options):
-    link = wire.Link(options)
-    return link.retry(lambda: link.call("Describe", pb.Empty()))
+    connection = wire.Connection(options)
+    return connection.retry(lambda: connection.call("Describe", pb.Empty()))
 
 
 def test_keys_are_issued_only_once(tmp_path):
@@ -244,7 +258,7 @@ def test_each_wrong_key_gets_its_own_refusal(tmp_path, monkeypatch):
             (Path("absent.pem"), "no key file"),
             (Path("theirs/site-0.pem"), "another federation"),
             (Path("ours/keys/server.pem"), "not a key file for this role"),
-            (Path("ours/keys/site-3.pem"), "site-3 is no site of this run"),
+            (Path("ours/keys/site-3.pem"), "site-3 is not a site of this run"),
         ]:
             with pytest.raises(Refusal, match=message):
                 describe(Options(server=service.address, key=key))
@@ -271,9 +285,11 @@ def test_two_keys_in_the_working_folder_are_refused(tmp_path, monkeypatch):
 
 def test_another_protocol_version_is_refused(tmp_path):
     with serving(tmp_path) as service:
-        link = wire.Link(service.options())
-        with pytest.raises(Refusal, match="protocol version 3 and this site 1"):
-            link.retry(lambda: link.stub.Describe(pb.Empty(), metadata=[("fedgate-protocol", "1")]))
+        connection = wire.Connection(service.options())
+        with pytest.raises(Refusal, match="protocol version 4 and this site 1"):
+            connection.retry(
+                lambda: connection.stub.Describe(pb.Empty(), metadata=[("fedgate-protocol", "1")])
+            )
 
 
 def describe_over_plain_grpc(address, server_certificate, *identity):
@@ -314,24 +330,26 @@ def test_a_proxy_in_the_environment_is_not_used(tmp_path, monkeypatch):
         monkeypatch.setenv(name, f"http://{free_address()}")
     with model_server() as http, serving(tmp_path, vlm=http.url) as service:
         request = pb.Frames(**vars(noise_stills()))
-        assert wire.Link(service.options()).call("Classify", request).predicted == "Violence"
+        assert wire.Connection(service.options()).call("Classify", request).predicted == "Violence"
 
 
 def test_a_request_with_no_frames_too_many_or_broken_ones_is_refused(tmp_path):
     jpeg = noise_stills().jpegs[0]
     with model_server() as http, serving(tmp_path, vlm=http.url) as service:
-        link = wire.Link(service.options())
+        connection = wire.Connection(service.options())
         for jpegs in ([], [jpeg] * 33, [b"not a picture"], [jpeg[:900]]):
             with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
-                link.call("Classify", pb.Frames(jpegs=jpegs, seconds=[0] * len(jpegs)))
+                connection.call("Classify", pb.Frames(jpegs=jpegs, seconds=[0] * len(jpegs)))
 
 
 def test_at_most_sixteen_requests_wait_for_the_vlm(tmp_path):
     request = pb.Frames(**vars(noise_stills()))
     with model_server() as http, serving(tmp_path, vlm=http.url) as service:
-        link = wire.Link(service.options())
+        connection = wire.Connection(service.options())
         http.open.clear()
-        calls = [link.stub.Classify.future(request, metadata=[wire.VERSION]) for _ in range(17)]
+        calls = [
+            connection.stub.Classify.future(request, metadata=[wire.VERSION]) for _ in range(17)
+        ]
         # While the VLM hangs, a call can end only by being refused.
         eventually(lambda: any(call.done() for call in calls))
         http.open.set()
@@ -354,11 +372,11 @@ def test_a_late_site_supplies_the_validation_anomaly_that_copies_could_not(tmp_p
             validates(site, "a", "b", "c")
         assert twins[0].task().job == pb.Task.DONE
         first = service.service.gate
-        assert models.unpack_model(first, "").rules.conformal is None
+        assert weights_file.unpack_model(first, "").rules.conformal is None
         late = Puppet(service, 2, data="other", anomalies=["c", "d"])
         validates(late, "c", "d")
         assert late.task().job == pb.Task.DONE
-        assert models.unpack_model(service.service.gate, "").rules.conformal == -1
+        assert weights_file.unpack_model(service.service.gate, "").rules.conformal == -1
     said = capsys.readouterr().out
     assert "waiting for site-2 (not connected)" in said
     assert said.index("3 different validation anomalies, too few") < said.index("round 1/1: loss")
@@ -389,23 +407,25 @@ def test_a_site_with_only_normal_videos_never_makes_a_round_alone(tmp_path):
         mixed = Puppet(service, 1)
         task = mixed.task()
         only_normal.answer(only_normal.task())
-        wait_for_a_decision_after_the_timeout(service.hub)
-        assert service.hub.task.round == task.round
+        wait_for_a_decision_after_the_timeout(service.sites)
+        assert service.sites.task.round == task.round
         mixed.answer(task)
         assert mixed.task().round == task.round + 1
 
 
 def test_a_site_notices_a_frozen_server(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(wire, "SILENCE_SECONDS", 3)
+    monkeypatch.setattr(wire, "HEARTBEAT_TIMEOUT", 3)
     hub = start("server", vlm="none", listen=(address := free_address())).says("listening")
-    link = wire.Link(Options(server=address, key=tmp_path / "runs/server/keys/site-0.pem"))
-    link.call("Describe", pb.Empty())
+    connection = wire.Connection(
+        Options(server=address, key=tmp_path / "runs/server/keys/site-0.pem")
+    )
+    connection.call("Describe", pb.Empty())
     hub.process.send_signal(signal.SIGSTOP)
     os.waitpid(hub.process.pid, os.WUNTRACED)  # until it has stopped
     with pytest.raises(grpc.RpcError, match="CANCELLED"):
-        link.call("Describe", pb.Empty())
+        connection.call("Describe", pb.Empty())
     hub.process.send_signal(signal.SIGCONT)
-    assert link.retry(lambda: link.call("Describe", pb.Empty())).site == 0
+    assert connection.retry(lambda: connection.call("Describe", pb.Empty())).site == 0
 
 
 def test_a_newcomer_can_take_the_place_of_a_site_that_died(tmp_path):
@@ -413,7 +433,7 @@ def test_a_newcomer_can_take_the_place_of_a_site_that_died(tmp_path):
         first, dying = Puppet(service, 0), Puppet(service, 1)
         first.answer(first.task())
         dying.task()
-        dying.link.close()
+        dying.connection.close()
         newcomer = Puppet(service, 2)
         newcomer.answer(task := newcomer.task())
         assert task.counts == [6, 9] and first.task().round == 1

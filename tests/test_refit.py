@@ -24,7 +24,7 @@ from fedgate.model import new_model
 from fedgate.partition import Video
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import wire
-from fedgate.runtime import models
+from fedgate.runtime import checkpoints, weights_file
 
 RECIPE = tiny(task="multiclass").recipe
 
@@ -79,12 +79,12 @@ def test_bad_sums_are_refused(tmp_path):
         task = site.task()
         assert task.job == pb.Task.SUM
         for problem, hh in [("NaN", good["hh"] * torch.nan), ("the wrong shape", h)]:
-            with pytest.raises(Refusal, match=f"refit: the answer of site-0 has {problem}"):
+            with pytest.raises(Refusal, match=f"refit: the reply of site-0 has {problem}"):
                 site.send(task=task.id, tensors=wire.pack(good | {"hh": hh}))
         site.send(task=task.id, tensors=wire.pack(good))
         site.send(task=site.task().id)  # validation
         assert site.task().job == pb.Task.DONE
-    assert models.read_checkpoint(hub.file).refitted
+    assert checkpoints.read_checkpoint(hub.file).refitted
 
 
 def test_over_grpc_it_survives_a_kill_and_equals_one_process(start, scenes, tmp_path):
@@ -105,7 +105,7 @@ def test_over_grpc_it_survives_a_kill_and_equals_one_process(start, scenes, tmp_
     eventually(lambda: "training is over" in hub.output)
 
     here = in_one_process([scenes.pool], tiny(**settings, refit=True), tmp_path / "here")
-    published = models.read_model(tmp_path / "runs/server/model.safetensors").weights
-    assert same_weights(published, here.model().weights) and not same_weights(
+    published = weights_file.read_model(tmp_path / "runs/server/model.safetensors").weights
+    assert same_weights(published, here.finished_model().weights) and not same_weights(
         published, here.weights
     )

@@ -6,7 +6,7 @@ from pytest import approx
 
 from fedgate.config import Refusal
 from fedgate.experiment import predictions, report
-from fedgate.experiment.folder import Job
+from fedgate.experiment.run_folder import SystemDraw
 from fedgate.runtime.tables import as_csv, markdown
 
 HEADER = "video,label,predicted,sent,score_Anomaly,score_NormalVideos\n"
@@ -23,7 +23,7 @@ b,NormalVideos,NormalVideos,0,.8,.1,.1,.8,.1,.1,y
 
 def build(out, files):
     for (draw, system), content in files.items():
-        (path := out / Job(draw, system).file("predictions")).parent.mkdir(
+        (path := out / SystemDraw(draw, system).file("predictions")).parent.mkdir(
             parents=True, exist_ok=True
         )
         path.write_text(content)
@@ -44,7 +44,7 @@ def test_prediction_files_are_enough_and_the_undefined_is_null(tmp_path):
     assert "Absent from the test split: Theft" in text
     assert "0.667 [0.00, 1.00]" in text
     assert "| c-binary |" not in text  # it has no predictions
-    assert "paper's figures" not in text
+    assert "paper's results" not in text
     assert "misses of f-binary\n\n| video | score" in text and "| b | 0.300 |" in text
     flat = {(row["system"], row["metric"]): row for row in table(tmp_path / "results.csv")}
     assert list(flat["f-binary", "auc"].values()) == ["f-binary", "0", "auc", "0.5", "0.0", "1.0"]

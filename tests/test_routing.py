@@ -7,11 +7,11 @@ from sklearn.linear_model import LogisticRegression
 from fedgate import routing
 from fedgate.beyond import conformal, platt
 from fedgate.routing import Rules
-from fedgate.runtime import models
+from fedgate.runtime import site_records
 
 
 def calibrate(rows, policy):
-    return models.calibrate([models.Validated(*row) for row in rows], policy)
+    return site_records.choose_rules([site_records.ValidationScore(*row) for row in rows], policy)
 
 
 def logit(p):
@@ -91,7 +91,9 @@ def test_conformal_rule_goes_by_the_highest_stretch():
 def test_too_few_anomalies_give_no_threshold():
     policy = tiny(max_miss=0.1)[1]
     assert not calibrate([[1, 0, 0]] * 8 + [[0, 0, 0]] * 50, policy).has("conformal")
-    assert "at least 9 validation anomalies" in str(models.lack("conformal", policy))
+    assert "at least 9 validation anomalies" in str(
+        site_records.missing_threshold_error("conformal", policy)
+    )
 
 
 def test_the_default_rule_never_keeps_what_the_gate_calls_an_anomaly():

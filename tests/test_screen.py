@@ -32,15 +32,15 @@ from lamps import brightness, lamp, lines, offline, scene, states, verdicts
 from PIL import Image, ImageDraw
 from pytest import approx
 
+from fedgate.backends import remote
 from fedgate.config import Refusal
 from fedgate.footage import reader
 from fedgate.footage.listing import Source
 from fedgate.proto import fedgate_pb2 as pb
-from fedgate.runtime import vlm_remote
+from fedgate.screening import preprocess
 from fedgate.screening import run as screen
-from fedgate.screening import sight
-from fedgate.screening.sight import blank_frames
-from fedgate.screening.watch import Arrivals
+from fedgate.screening.preprocess import blank_frames
+from fedgate.screening.scanner import Scanner
 
 
 def test_nothing_of_a_kept_video_arrives_and_the_log_says_what_did(hub, tmp_path, capsys):
@@ -70,8 +70,8 @@ def test_nothing_of_a_kept_video_arrives_and_the_log_says_what_did(hub, tmp_path
 
 def test_events_in_a_long_recording_are_joined_bounded_and_read_once(hub, tmp_path, monkeypatch):
     path = lamp(tmp_path / "long.mkv", [(100, 103), (200, 260)], seconds=400)
-    readings, real = [], reader.Reading.shots
-    monkeypatch.setattr(reader.Reading, "shots", lambda self: readings.append(self) or real(self))
+    readings, real = [], reader.Reader.frames
+    monkeypatch.setattr(reader.Reader, "frames", lambda self: readings.append(self) or real(self))
     with model_server() as http, serving(hub, vlm=http.url) as service:
         screen.run([path], service.options(out=tmp_path))
     segments = states(tmp_path)["long.mkv"]["segments"]
@@ -88,13 +88,15 @@ def test_the_papers_score_averages_a_short_event_away(hub, tmp_path):
 
 def test_memory_does_not_follow_a_recordings_frames(hub, tmp_path):
     gate, alive = load_gate(hub), []
-    reading = reader.Reading(Source(lamp(tmp_path / "long.mkv", [(300, 303), (590, 600)], 600)), 3)
+    video_reader = reader.Reader(
+        Source(lamp(tmp_path / "long.mkv", [(300, 303), (590, 600)], 600)), 3
+    )
 
     def hold(*_):
         alive.append(sum(type(thing) is Image.Image for thing in gc.get_objects()))
 
     tracemalloc.start()
-    gate.screen(reading, hold)
+    gate.screen(video_reader, hold)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(alive) == 2 and max(alive) < 1800 / 10 and peak < 1800 * 64 * 64 * 3 / 2
@@ -113,20 +115,20 @@ def test_a_video_never_sends_more_than_its_own_size(hub, tmp_path):
 @pytest.mark.parametrize("how", ["replace", "write over", "delete"])
 def test_only_frames_that_were_scored_leave(hub, tmp_path, monkeypatch, how):
     path = lamp(tmp_path / "ring.ts", [(0, 200)], 200)
-    calm, real = lamp(tmp_path / "calm.ts", seconds=200), reader.Reading.shots
+    calm, real = lamp(tmp_path / "calm.ts", seconds=200), reader.Reader.frames
     change = {
         "replace": calm.replace,
         "write over": lambda to: shutil.copyfile(calm, to),
         "delete": os.remove,
     }
 
-    def shots(reading):
-        for number, shot in enumerate(real(reading)):
+    def sampled(video_reader):
+        for number, frame in enumerate(real(video_reader)):
             if number == 30:
                 change[how](path)
-            yield shot
+            yield frame
 
-    monkeypatch.setattr(reader.Reading, "shots", shots)
+    monkeypatch.setattr(reader.Reader, "frames", sampled)
     with model_server() as http, serving(hub, vlm=http.url) as service:
         screen.run([path], service.options(out=tmp_path))
     (request,) = service.received
@@ -180,7 +182,9 @@ def test_brightening_lifts_what_moves_and_not_a_sensors_noise():
     clip = np.array([0.15 * np.array(Image.fromarray(scene()).resize((64, 64)))] * 5)
     for t in range(5):
         clip[t, 20:30, 10 * t : 10 * t + 10] = 38
-    helped = sight.brightened(np.uint8(clip + 3 + rng.normal(0, 1, (5, 64, 64, 1)))).astype(float)
+    helped = preprocess.boost_contrast(
+        np.uint8(clip + 3 + rng.normal(0, 1, (5, 64, 64, 1)))
+    ).astype(float)
     change = abs(np.diff(helped, axis=0))
     assert change[:, 40:].mean() < 1 and change[0, 20:30, :10].mean() > 50
 
@@ -234,7 +238,7 @@ def test_the_report_has_each_event_once_and_all_that_left(hub, tmp_path, start, 
 def test_a_model_server_that_trickles_meets_the_deadline(hub, tmp_path, monkeypatch):
     with model_server() as http, serving(hub, vlm=http.url) as service:
         service.service.backend.check()
-        monkeypatch.setattr(vlm_remote, "DEADLINE", 1)
+        monkeypatch.setattr(remote, "DEADLINE", 1)
         http.trickles = True
         with pytest.raises(Refusal, match="1 pending"):
             screen.run([tmp_path / "cams"], service.options(out=tmp_path))
@@ -286,7 +290,7 @@ def test_what_is_blank():
 @needs_shared
 def test_a_dark_but_real_scene_is_not_blank():
     for path in sorted((SHARED / "data/fights/Test").rglob("*.mp4")):
-        clip = np.array([shot.small for shot in reader.Reading(Source(path), 3).shots()])
+        clip = np.array([frame.pixels for frame in reader.Reader(Source(path), 3).frames()])
         for light in (0.08, [0.5, 0, 0]):
             assert not blank_frames(np.round(clip * light).astype(np.uint8)).any(), path
 
@@ -450,7 +454,7 @@ def watch(service, tmp_path, monkeypatch):
 
         clock = SimpleNamespace(now=0, sleep=sleep, thread_time=lambda: 0)
         clock.monotonic = lambda: clock.now
-        monkeypatch.setattr("fedgate.screening.watch.time", clock)
+        monkeypatch.setattr("fedgate.screening.scanner.time", clock)
         monkeypatch.setattr(screen, "time", clock)
         options = service.options(out=tmp_path / "site", watch=True, settle=3)
         screen.run([tmp_path / "cams"], options)
@@ -558,23 +562,23 @@ def test_a_refused_event_hides_no_later_one(hub, tmp_path, capsys):
 def test_a_file_that_is_replaced_unread_is_lost_and_one_that_grows_or_is_renamed_is_not(tmp_path):
     for name in ("ring.ts", "growing.ts", "upload.ts"):
         (tmp_path / name).write_text("old")
-    arrivals = Arrivals([tmp_path], 10)
-    arrivals.scan()
+    scanner = Scanner([tmp_path], 10)
+    scanner.scan()
     (tmp_path / "growing.ts").write_text("older")
     (tmp_path / ".next").write_text("newer")
     (tmp_path / ".next").replace(tmp_path / "ring.ts")
     (tmp_path / "upload.ts").rename(tmp_path / "done.ts")
-    arrivals.scan()
-    assert [arrival.source.name for arrival in arrivals.lost] == ["ring"]
+    scanner.scan()
+    assert [recording.source.name for recording in scanner.lost] == ["ring"]
 
 
-def take_due(arrivals):
+def take_due(scanner):
     """Scans, marks what is due as screened, and returns its names."""
-    arrivals.scan()
-    due = arrivals.due("gate")
-    for arrival in due:
-        arrival.gate = "gate"
-    return [arrival.source.name for arrival in due]
+    scanner.scan()
+    due = scanner.due("gate")
+    for recording in due:
+        recording.screened_by = "gate"
+    return [recording.source.name for recording in due]
 
 
 def test_a_watcher_follows_a_link_that_is_pointed_elsewhere(tmp_path):
@@ -583,19 +587,19 @@ def test_a_watcher_follows_a_link_that_is_pointed_elsewhere(tmp_path):
         (tmp_path / day / f"{day}.ts").write_text("old")
     today = tmp_path / "today"
     today.symlink_to("1")
-    arrivals = Arrivals([today], 0)
-    assert take_due(arrivals) == ["1"]
-    assert take_due(arrivals) == []
+    scanner = Scanner([today], 0)
+    assert take_due(scanner) == ["1"]
+    assert take_due(scanner) == []
     today.unlink()
     today.symlink_to("2")
-    assert take_due(arrivals) == ["2"]
+    assert take_due(scanner) == ["2"]
 
 
 def test_a_watcher_sees_a_new_file_of_equal_size_and_time(tmp_path):
     file = tmp_path / "a.ts"
     file.write_text("old")
-    arrivals = Arrivals([tmp_path], 0)
-    assert take_due(arrivals) == ["a"]
+    scanner = Scanner([tmp_path], 0)
+    assert take_due(scanner) == ["a"]
     before = file.stat()
 
     def written_over():
@@ -604,7 +608,7 @@ def test_a_watcher_sees_a_new_file_of_equal_size_and_time(tmp_path):
         return file.stat().st_ctime_ns != before.st_ctime_ns
 
     eventually(written_over)
-    assert take_due(arrivals) == ["a"]
+    assert take_due(scanner) == ["a"]
 
 
 def test_the_padding_of_a_short_video_is_not_unseen(hub, tmp_path):
@@ -615,9 +619,9 @@ def test_the_padding_of_a_short_video_is_not_unseen(hub, tmp_path):
 def test_a_background_thread_that_is_last_to_hold_tensors_does_not_abort_the_exit():
     program = """
 import threading, time, torch, fedgate
-from fedgate.screening.run import in_background
+from fedgate.screening.run import repeat_in_background
 stop = threading.Event()
-in_background([torch.zeros(1) for _ in range(200_000)].copy, 1, stop)
+repeat_in_background([torch.zeros(1) for _ in range(200_000)].copy, 1, stop)
 stop.set()
 time.sleep(0.01)
 """

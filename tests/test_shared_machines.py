@@ -16,7 +16,7 @@ from fedgate import gate
 from fedgate.beyond.precision import CPU
 from fedgate.beyond.speed import scoring_batch
 from fedgate.config import Refusal
-from fedgate.experiment import figures, launch, run
+from fedgate.experiment import launch, plots, run
 from fedgate.footage import cache
 from fedgate.footage.dataset import find_videos
 from fedgate.model import new_model
@@ -52,7 +52,7 @@ def test_cached_frames_are_private(scenes):
 
 
 def test_a_plot_that_fails_does_not_cost_the_report(one_round, tmp_path, monkeypatch):
-    monkeypatch.setattr(figures, "draw", Mock(side_effect=RuntimeError("no fonts")))
+    monkeypatch.setattr(plots, "save_all", Mock(side_effect=RuntimeError("no fonts")))
     run.run(one_round.pop("preset"), one_round | {"in_process": True})
     assert "no fonts" in (tmp_path / "out/report.md").read_text()
 
@@ -113,7 +113,7 @@ def test_two_runs_at_once_with_one_cache_and_different_data_both_finish(start, o
         ("../my_network.py", "weights"),  # the user's script imports it
         ("../script.py", "weights"),
         ("vlm.py", "answers"),
-        ("runtime/vlm_reply.py", "answers"),
+        ("backends/reply.py", "answers"),
         ("footage/splits.py", ""),
         ("metrics.py", ""),
         ("screening/judge.py", ""),
@@ -127,9 +127,9 @@ def test_an_edit_is_noticed_by_what_it_can_change_and_nothing_else(
 ):
     def hashes():
         return {
-            "frames": provenance.code_hash(provenance.FRAMES),
-            "weights": provenance.code_hash(provenance.WEIGHTS, "script"),
-            "answers": provenance.code_hash(provenance.ANSWERS),
+            "frames": provenance.code_hash(provenance.DECODING_FILES),
+            "weights": provenance.code_hash(provenance.TRAINING_FILES, "script"),
+            "answers": provenance.code_hash(provenance.VLM_FILES),
         }
 
     def append(name, text):

@@ -12,7 +12,7 @@ from lamps import lamp, lines, write_lamp_gate
 from safetensors.torch import save_file
 
 import fedgate
-from fedgate.runtime import models
+from fedgate.runtime import checkpoints, weights_file
 
 
 @pytest.fixture(scope="module", params=["b66716e", "60fed35", "ce82364"])  # 0.1, 0.2 and 0.3
@@ -36,13 +36,13 @@ def test_a_checkpoint_in_mid_run_goes_on_with_its_keys_settings_and_cache(
     site = start("client", root=release, **own)
     hub.says("round 2/8: loss").kill()
     site.kill()
-    before = models.read_checkpoint(tmp_path / "runs/server/checkpoint.safetensors")
+    before = checkpoints.read_checkpoint(tmp_path / "runs/server/checkpoint.safetensors")
     assert 1 <= len(before.history) < 8
 
     hub = start("server", preset="plus", vlm="none", listen=address)
     start("client", **own).ends(0)
     hub.says(f"resuming after round {len(before.history)} of 8").says("training is over")
-    after = models.read_checkpoint(tmp_path / "runs/server/checkpoint.safetensors")
+    after = checkpoints.read_checkpoint(tmp_path / "runs/server/checkpoint.safetensors")
     assert after.history[: len(before.history)] == before.history and len(after.history) == 8
     assert after.recipe == before.recipe and after.validation
 
@@ -115,7 +115,7 @@ def test_training_again_gives_the_old_releases_weights(old_run, start, scenes):
     assert "round 1/3: loss" in output
     assert old_run.predictions in map(table, old_run.out.rglob("predictions/f-binary.csv"))
     files = old_run.out.glob("models/*/model.safetensors")
-    old, new = (models.read_model(file).weights for file in files)
+    old, new = (weights_file.read_model(file).weights for file in files)
     assert all(old[name].equal(new[name]) for name in old)
 
 
@@ -156,7 +156,7 @@ def hashes(request):
 
 
 def as_format_1(hub):
-    weights, notes = models.unpack((hub / "checkpoint.safetensors").read_bytes(), hub)
+    weights, notes = weights_file.unpack((hub / "checkpoint.safetensors").read_bytes(), hub)
     del notes["policy"], notes["release"], notes["validation_losses"], notes["recipe"]["jitter"]
     notes |= {"format": 1, "validation": [row[:3] for row in notes["validation"]]}
     save_file(weights, hub / "checkpoint.safetensors", {"fedgate": json.dumps(notes)})

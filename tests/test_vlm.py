@@ -13,15 +13,15 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from fedgate.beyond import asking
+from fedgate.backends.backend import Backend
+from fedgate.backends.failure import Failure, Kind
+from fedgate.backends.generative import qwen_input
+from fedgate.backends.local import LocalVLM
+from fedgate.beyond import vlm_sampling
 from fedgate.beyond.precision import CPU
 from fedgate.config import SMALL_VLM, Refusal
 from fedgate.experiment import synthetic
 from fedgate.runtime import machine
-from fedgate.runtime.vlm_backend import Backend
-from fedgate.runtime.vlm_failure import Failure, Kind
-from fedgate.runtime.vlm_generative import qwen_input
-from fedgate.runtime.vlm_local import LocalVLM
 from fedgate.vlm import Question, even_frames, question
 
 SMOL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -121,7 +121,9 @@ def test_sharing_the_frames_equals_generating_for_each_prompt(request, family):
             output_logits=True,
             return_dict_in_generate=True,
         )
-        assert answer == approx(model.letters(done.logits[0][0], len(asked.options)), abs=1e-4)
+        assert answer == approx(
+            model.letter_probabilities(done.logits[0][0], len(asked.options)), abs=1e-4
+        )
 
 
 BLUE = Image.new("RGB", (512, 512), "blue")
@@ -172,7 +174,7 @@ def test_qwen_patches_equal_its_image_processors(qwen):
 
 
 def test_a_model_that_cannot_be_had_is_refused(tmp_path):
-    with pytest.raises(Refusal, match="cannot be had.*or none"):
+    with pytest.raises(Refusal, match="cannot be loaded.*or none"):
         LocalVLM(str(tmp_path), 64, CPU)
 
 
@@ -201,7 +203,7 @@ def test_frames_are_spread_evenly():
 
 
 def test_focus_takes_nearly_all_frames_from_the_suspicious_window():
-    focused = asking.focus([range(40), range(40, 80)], np.array([0, 0.95]), 21)
+    focused = vlm_sampling.focus([range(40), range(40, 80)], np.array([0, 0.95]), 21)
     assert sum(frame < 40 for frame in focused) == 1
 
 
@@ -230,10 +232,10 @@ def test_running_out_of_memory_while_loading_can_be_retried(qwen_folder, monkeyp
     backend = Backend(*tiny(vlm=str(qwen_folder))[1:], CPU)
     with monkeypatch.context() as patch, pytest.raises(Failure, match="out of memory") as raised:
         patch.setattr(
-            backend.model.maker, "from_pretrained", Mock(side_effect=torch.OutOfMemoryError)
+            backend.model.model_class, "from_pretrained", Mock(side_effect=torch.OutOfMemoryError)
         )
         backend.ask(noise_stills(), QUESTIONS)
-    assert raised.value.kind is Kind.TRY_AGAIN
+    assert raised.value.kind is Kind.TRANSIENT
     assert sum(backend.ask(noise_stills(), QUESTIONS)[0]) == approx(1)
 
 
@@ -271,7 +273,7 @@ def test_a_quantized_checkpoint_without_its_library_is_refused_at_the_trial(qwen
     file = shutil.copytree(qwen_folder, tmp_path / "quantized") / "config.json"
     four_bits = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
     file.write_text(json.dumps(json.loads(file.read_text()) | four_bits))
-    with pytest.raises(Refusal, match="cannot be had.*(bitsandbytes|accelerate)"):
+    with pytest.raises(Refusal, match="cannot be loaded.*(bitsandbytes|accelerate)"):
         trial(file.parent)
 
 
@@ -282,7 +284,7 @@ def test_memory_limits_of_groups_above_ours_count(tmp_path):
         ("slurm/job/step/memory.max", "max"),
     ]:
         write_file(tmp_path / file, text)
-    assert machine.group_limits(tmp_path / "own", tmp_path) == [4096]
+    assert machine.cgroup_memory_limits(tmp_path / "own", tmp_path) == [4096]
 
 
 def test_siglip_equals_its_processor_and_names_the_demos_scenes():

@@ -23,14 +23,14 @@ from helpers import (
 from pytest import approx
 
 from fedgate import vlm
+from fedgate.backends import remote, reply
+from fedgate.backends.backend import Backend
+from fedgate.backends.failure import Failure, Kind
 from fedgate.beyond.precision import CPU
 from fedgate.config import Policy, Refusal
 from fedgate.experiment import answers
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import wire
-from fedgate.runtime import vlm_remote, vlm_reply
-from fedgate.runtime.vlm_backend import Backend
-from fedgate.runtime.vlm_failure import Failure, Kind
 
 
 def backend(url, **settings):
@@ -38,7 +38,7 @@ def backend(url, **settings):
 
 
 def read(choice, question=QUESTIONS[0]):
-    return vlm_reply.probabilities(choice, question.options)
+    return reply.probabilities(choice, question.options)
 
 
 def run_vlm(scenes, out, url):
@@ -54,7 +54,7 @@ def waits(monkeypatch):
     """The seconds that FedGate waits for a model server, which then take no time."""
     seconds = []
     clock = SimpleNamespace(sleep=seconds.append, time=time.time, monotonic=time.monotonic)
-    monkeypatch.setattr(vlm_remote, "time", clock)
+    monkeypatch.setattr(remote, "time", clock)
     return seconds
 
 
@@ -70,7 +70,7 @@ def requests_for(http, tmp_path):
 
     def ask(stills, question=QUESTIONS[1], **settings):
         before = len(http.requests)
-        answers.Answers([], tiny(vlm=http.url, out=tmp_path, **settings)).ask(stills, [question])
+        answers.CachedVLM([], tiny(vlm=http.url, out=tmp_path, **settings)).ask(stills, [question])
         return len(http.requests) - before
 
     return ask
@@ -183,17 +183,20 @@ def test_no_failure_gives_a_secret_away(scenes, tmp_path, monkeypatch, capsys, w
 
         heard, codes = [], set()
         with serving(tmp_path / "hub", vlm=url) as hub:
-            link, hub.service.gate = wire.Link(hub.options()), b"trained"
+            connection, hub.service.gate = wire.Connection(hub.options()), b"trained"
             for failure in failures:
                 http.intervene = lambda request, failure=failure: failure
                 with pytest.raises(grpc.RpcError) as error:
-                    link.call("Classify", pb.Frames(**vars(noise_stills())))
+                    connection.call("Classify", pb.Frames(**vars(noise_stills())))
                 hub.service.backend.trial = []
-                heard += [error.value.details(), link.call("Describe", pb.Empty()).vlm_problem]
+                heard += [
+                    error.value.details(),
+                    connection.call("Describe", pb.Empty()).vlm_problem,
+                ]
                 codes.add(error.value.code().name)
             http.shutdown()
             http.server_close()
-            heard.append(link.call("Describe", pb.Empty()).vlm_problem)
+            heard.append(connection.call("Describe", pb.Empty()).vlm_problem)
     assert all(heard) and codes == {"ABORTED", "INVALID_ARGUMENT", "UNAVAILABLE"}
     stored = [file.read_bytes().decode("latin-1") for file in tmp_path.rglob("*") if file.is_file()]
     assert not any(
@@ -207,7 +210,7 @@ def test_no_failure_gives_a_secret_away(scenes, tmp_path, monkeypatch, capsys, w
 def test_a_fault_of_the_server_stops_the_run_and_a_rerun_goes_on(scenes, tmp_path, waits, status):
     with model_server() as http:
         http.intervene = lambda request: len(http.requests) > 6 and (status, {})
-        with pytest.raises(Refusal, match=f"HTTP {status}.*The same command goes on"):
+        with pytest.raises(Refusal, match=f"HTTP {status}.*The same command resumes"):
             run_vlm(scenes, tmp_path, http.url)
         assert not (tmp_path / "predictions").exists()
         http.intervene = lambda request: None
@@ -266,7 +269,7 @@ def test_a_slightly_other_trial_answer_keeps_the_stored_answers(tmp_path):
             "logprobs": {"content": [{"token": "A", "top_logprobs": top}]},
         }
         http.intervene = lambda request: (200, {"choices": [choice]})
-        answers.Answers([], tiny(vlm=http.url, out=tmp_path)).ask(noise_stills(), QUESTIONS[:1])
+        answers.CachedVLM([], tiny(vlm=http.url, out=tmp_path)).ask(noise_stills(), QUESTIONS[:1])
         return len(http.requests)
 
     with model_server() as http:
@@ -277,14 +280,14 @@ def test_a_server_that_takes_no_images_is_refused():
     with model_server() as http, pytest.raises(Failure, match="takes no images") as raised:
         http.intervene = lambda request: len(request["messages"][0]["content"]) > 1 and (500, {})
         backend(http.url).check()
-    assert raised.value.kind is Kind.THIS_SETUP
+    assert raised.value.kind is Kind.SETUP
 
 
 def test_a_server_that_fails_on_everything_is_only_busy():
     with model_server() as http, pytest.raises(Failure) as raised:
         http.intervene = lambda request: (500, {})
         backend(http.url).check()
-    assert raised.value.kind is Kind.TRY_AGAIN
+    assert raised.value.kind is Kind.TRANSIENT
 
 
 def test_the_server_says_which_classes_its_vlm_is_offered(tmp_path, capsys):
@@ -380,7 +383,7 @@ def test_answers_that_name_the_normal_class(text):
 def test_each_line_of_the_prompt_names_its_own_option(descriptions, form):
     question = vlm.question(list(descriptions), Policy(descriptions))
     option_lines = question.text.splitlines()[1:-1]
-    named = [vlm_reply.named_option(form.format(line), question.options) for line in option_lines]
+    named = [reply.named_option(form.format(line), question.options) for line in option_lines]
     assert named == list(range(len(descriptions)))
 
 
