@@ -6,7 +6,7 @@ from sklearn import metrics as sk
 from fedgate import metrics
 from fedgate.config import GATE_CLASSES
 from fedgate.experiment import results
-from fedgate.experiment.predictions import Table
+from fedgate.systems import Predictions
 
 TEST_SPLIT = np.repeat(range(5), [30, 49, 38, 23, 150])
 
@@ -104,8 +104,8 @@ def test_the_papers_collapse_gives_its_f1():
 def test_bootstrap_interval_matches_the_binomial():
     missed = np.arange(140) < 41
     label, scores = np.zeros(140, int), np.zeros((140, 2))
-    table = Table(
-        [""] * 140, GATE_CLASSES, label, missed.astype(int), ~missed, scores, None, {}, True
+    table = Predictions(
+        GATE_CLASSES, label, missed.astype(int), ~missed, scores, is_gate=True, videos=[""] * 140
     )
     low, high = results.interval(results.bootstrap(table)["fnr"])
     half = 1.96 * np.sqrt(missed.var() / 140)

@@ -387,17 +387,17 @@ def test_a_late_site_supplies_the_validation_anomaly_that_copies_could_not(tmp_p
 
 
 def wait_for_a_decision_after_the_timeout(hub):
-    """The hub calls `watch` before each decision on whether to go on, so two calls enclose one."""
+    """`while_waiting` is called before each decision on whether to go on, so two calls enclose one."""
     overdue_at = time.monotonic() + hub.options.round_timeout
     overdue_calls = []
-    usual_watch = hub.watch
+    usual_watch = hub.while_waiting
 
     def watch():
         usual_watch()
         if time.monotonic() > overdue_at:
             overdue_calls.append(time.monotonic())
 
-    hub.watch = watch
+    hub.while_waiting = watch
     eventually(lambda: len(overdue_calls) >= 2)
 
 

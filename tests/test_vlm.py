@@ -187,7 +187,9 @@ def test_a_model_that_cannot_fit_is_refused_with_advice(tmp_path, monkeypatch):
         (5, "give --vlm"),
     ]:
         monkeypatch.setattr(machine, "memory", lambda _, free=free: free * 2**30)
-        with pytest.raises(Refusal, match=rf"in float32 needs \d\d.\d GiB, .* {free}.0: {advice}"):
+        with pytest.raises(
+            Refusal, match=rf"in float32 needs \d\d.\d GiB, and {free}.0 are free: {advice}"
+        ):
             LocalVLM(str(tmp_path), 64, CPU)
 
 
