@@ -8,9 +8,8 @@ from numpy import ndarray
 
 from .config import ANOMALY
 
-NO_LABEL = (
-    -1
-)  # as a prediction: the VLM named no class. It is never right, and belongs to no class.
+# The prediction for a video whose class the VLM did not name. It is never right.
+NO_LABEL = -1
 
 
 def share(hits: ndarray) -> float:

@@ -54,9 +54,8 @@ class Backend:
                 identity = self.model.identity()
             self.trial = self.trial or self.second_stage(trial_stills(self.policy)).tolist()
         except Failure as failure:
-            if (
-                failure.kind is Kind.REQUEST
-            ):  # the trial request is valid, so the set-up is at fault
+            # The trial request is valid, so the set-up is at fault.
+            if failure.kind is Kind.REQUEST:
                 failure.kind = Kind.SETUP
             raise
         return identity

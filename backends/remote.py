@@ -17,10 +17,10 @@ from ..vlm import Question, Stills
 from .failure import Failure, Kind, kind_and_cause, retry_after
 from .reply import probabilities
 
-Frame = list[dict]  # two parts of a chat message: a caption and an image
+CaptionedImage = list[dict]  # two parts of a chat message
 DEADLINE = 600  # seconds for one answer
 # A dialect is a set of request parameters. Some servers refuse some parameters, and a reasoning model
-# needs more than 64 tokens. So `choose_dialect` tries these in turn, and the first that works is kept.
+# needs more than 64 tokens. So `choose_dialect` tries these in turn, and the first that works is used.
 DIALECTS: list[dict] = [
     {"temperature": 0, "max_tokens": 64, "logprobs": True, "top_logprobs": 20},
     {"temperature": 0, "logprobs": True, "top_logprobs": 5},
@@ -137,7 +137,7 @@ class RemoteVLM:
         return matching[0]
 
     def identity(self) -> str:
-        """The server's address and its entry for the model, without what changes with every request."""
+        """A description of the model, by which its answers are cached. It is the same in every run."""
         entry = self.served_model()
         entry["permission"] = None  # vLLM puts a new random id here each time
         # Some servers give the time of the request as "created". A time within 10 s of now is dropped.
@@ -149,7 +149,7 @@ class RemoteVLM:
         """Do nothing, since a remote model takes none of our memory."""
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
-        frames: list[Frame] = []
+        frames: list[CaptionedImage] = []
         for jpeg, seconds in zip(stills.jpegs, stills.seconds, strict=True):
             uri = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
             # The caption gives the time, and also keeps a server from merging adjacent images.
@@ -167,14 +167,15 @@ class RemoteVLM:
                 say(f"the VLM's answer names no class: {text[:400]!r}")
         return answers
 
-    def choose_dialect(self, model: str, frames: list[Frame], question: Question) -> dict:
+    def choose_dialect(self, model: str, frames: list[CaptionedImage], question: Question) -> dict:
         """Return the first dialect that gets an answer, and check that the server reads every frame."""
         for dialect in DIALECTS:
             try:
                 reply = self.chat(dialect, model, frames, question)
             except Failure as failure:
                 if failure.status == 500:  # the server has failed, or its model takes no images
-                    self.require_images(dialect, model, frames, question)
+                    self.raise_if_text_only(dialect, model, frames, question)
+                # Kind.REQUEST means that the server refused this request, perhaps for its parameters.
                 # Some servers answer 403 (Forbidden) to a parameter that they forbid, such as logprobs.
                 may_be_the_dialect = failure.kind is Kind.REQUEST or failure.status == 403
                 if not may_be_the_dialect or dialect is DIALECTS[-1]:
@@ -186,7 +187,7 @@ class RemoteVLM:
             text = self.without_secrets(reply["choices"][0]["message"]["content"] or "")
             raise Failure(Kind.REQUEST, "the VLM's answer names no class", text)
 
-        def tokens_with(shown: list[Frame]) -> int:
+        def tokens_with(shown: list[CaptionedImage]) -> int:
             return prompt_tokens(self.chat(dialect, model, shown, question))
 
         # A server whose context is too short drops frames without saying so. The sign of this is
@@ -201,10 +202,10 @@ class RemoteVLM:
                 )
         return dialect
 
-    def require_images(
-        self, dialect: dict, model: str, frames: list[Frame], question: Question
+    def raise_if_text_only(
+        self, dialect: dict, model: str, frames: list[CaptionedImage], question: Question
     ) -> None:
-        """Ask without the frames, and then with them. Raise if only the frames get HTTP 500."""
+        """Tell a model that takes no images from a server that is failing: it answers text alone."""
         self.chat(dialect, model, [], question)
         try:
             self.chat(dialect, model, frames, question)
@@ -215,7 +216,9 @@ class RemoteVLM:
                     "the VLM's server takes no images: serve a vision model (llama-server needs --mmproj)",
                 ) from None
 
-    def chat(self, dialect: dict, model: str, frames: list[Frame], question: Question) -> dict:
+    def chat(
+        self, dialect: dict, model: str, frames: list[CaptionedImage], question: Question
+    ) -> dict:
         parts = [part for frame in frames for part in frame]
         message = {"role": "user", "content": [*parts, {"type": "text", "text": question.text}]}
         return self.request("/chat/completions", dialect | {"model": model, "messages": [message]})

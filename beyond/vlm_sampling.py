@@ -11,9 +11,8 @@ def focus(windows: list[range], scores: ndarray, count: int) -> list[int]:
     by_frame = np.zeros(windows[-1].stop)
     for window, score in zip(windows, scores, strict=True):
         by_frame[window] += score
-    weights = (
-        1 + 20 * by_frame
-    )  # a frame that scores 1 weighs 21 times as much as one that scores 0
+    # A frame that scores 1 weighs 21 times as much as one that scores 0.
+    weights = 1 + 20 * by_frame
     quantiles = (np.arange(count) + 0.5) / count
     return np.unique(np.searchsorted(weights.cumsum(), quantiles * weights.sum())).tolist()
 

@@ -70,7 +70,9 @@ def run_systems(
     # One model may serve several systems, and is trained only once.
     by_folder = {training.folder: training for training in trainings.values()}
     untrained = [
-        training for training in by_folder.values() if not options.model and not training.trained()
+        training
+        for training in by_folder.values()
+        if not options.model and not training.stored_checkpoint()
     ]
     if untrained:
         print_estimate(untrained, test_videos)

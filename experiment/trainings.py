@@ -55,7 +55,7 @@ class Training:
     @cached_property
     def folder(self) -> Path:
         options = self.settings.options
-        network = self.network(2)  # a sample with two classes, whose layers go into the hash
+        network = self.network(2)  # built only so that its layers can go into the hash
         origin = storage.fingerprint(  # all that the weights depend on
             asdict(self.recipe) | {"segment": None},  # --segment changes only the thresholds
             [site.declaration.data for site in self.sites],
@@ -66,7 +66,7 @@ class Training:
         )
         return self.given_folder or options.out / "models" / f"{self.name}-{origin[:12]}"
 
-    def trained(self) -> Checkpoint | None:
+    def stored_checkpoint(self) -> Checkpoint | None:
         """The stored checkpoint if all its rounds are done, and otherwise None.
 
         Validation and --refit may still remain to be done. A checkpoint from --trained is refused unless
@@ -74,6 +74,7 @@ class Training:
         """
         file = self.folder / CHECKPOINT_FILE
         stored = checkpoints.read_checkpoint(file) if file.exists() else None
+        # Apply this run's settings. A new --refit or --segment leaves work to be done again.
         stored = stored and stored.with_policy(self.settings.policy, self.recipe.segment)
         if not self.given_folder:
             return stored if stored and not stored.rounds_left else None
@@ -85,7 +86,7 @@ class Training:
         require_same(self.folder, asdict(stored.recipe), asdict(self.recipe))
         for number, site in enumerate(self.sites):
             old, new = stored.sites.get(number, Declaration([], "")), site.declaration
-            # An earlier release may hash the same videos differently, so only its counts are compared.
+            # `data` is a hash of the videos. It can be compared only if this release made it.
             has_other_counts = old.counts != new.counts
             if has_other_counts or (old.is_from_this_release and old.data != new.data):
                 raise Refusal(
@@ -95,7 +96,7 @@ class Training:
         return stored
 
     def run(self) -> tuple[Checkpoint, SavedModel]:
-        checkpoint = self.trained()
+        checkpoint = self.stored_checkpoint()
         state = "already trained" if checkpoint else "training"
         print(f"\n{self.folder.name}, seed {self.recipe.seed}: {state}")
         if not checkpoint or not checkpoint.finished:
@@ -115,18 +116,20 @@ class Training:
             machine.release_gpu_memory()  # the sites' processes need it
             settings = Settings(recipe, policy, replace(options, out=self.folder))
             return launch.federate(settings, [site.declaration for site in self.sites])
-        pooled = self.pooled_trainer()
+        hardware = machine.hardware(options)
         sites = [
-            Site(number, videos, recipe, pooled.hardware, self.network)
+            Site(number, videos, recipe, hardware, self.network)
             for number, videos in enumerate(self.videos)
         ]
         file = self.folder / CHECKPOINT_FILE
-        start = checkpoints.resume(file, pooled.model, recipe, policy)
-        federation = Federation(start, file, LocalSites(sites), pooled.model)
-        if not self.is_federated:
-            # A centralized training uses Federation only to save and to validate.
-            federation.save_each(centralized_rounds(pooled, federation, sites))
-        federation.train()  # runs any rounds that are left, and then validates
+        model = new_model(recipe, hardware, self.network)
+        start = checkpoints.resume(file, model, recipe, policy)
+        federation = Federation(start, file, LocalSites(sites), model)
+        if self.is_federated:
+            return federation.train()
+        # A centralized training uses the federation only to save its rounds, and to validate.
+        federation.save_each(centralized_rounds(self.pooled_trainer(), federation, sites))
+        federation.finish()
 
     def pooled_trainer(self) -> train.Trainer:
         """A trainer with a new model, and the training videos of all sites together."""
@@ -146,8 +149,8 @@ def centralized_rounds(
     load_adam_state(adam, start.state)
     video_count = sum(len(site.data.validation) for site in sites)
     for loss in train.centralized(pooled, adam, start.rounds_left):
-        # As in a federated round, validate the weights that the round began with. The checkpoint still has
-        # them, since `save_each` replaces it only after the yield.
+        # Sites report the validation loss of the weights that a round began with, so do the same here.
+        # Those are the weights of the latest checkpoint.
         for site in sites:
             site.global_model.load_state_dict(federation.checkpoint.weights)
         total = sum(site.validation_loss() for site in sites)

@@ -3,7 +3,7 @@
 import errno
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,8 @@ FORMATS = (
 )
 CONVERTIBLE_COLOURS = (1, 2, 4, 5, 6, 7, 9)  # the colour spaces that FFmpeg can turn into RGB
 KEY_FRAME_SLICE = 5  # the type of the H.264 units (NAL units) that hold a key frame's slices
-ASF_FILE_PROPERTIES = bytes.fromhex("8ee400c00c205365")  # the end of that header's id
+# In an ASF (wmv) file, these bytes end the id of the header that describes the whole file.
+ASF_FILE_PROPERTIES = bytes.fromhex("8ee400c00c205365")
 
 
 class VideoFile(io.FileIO):
@@ -44,9 +45,8 @@ class VideoFile(io.FileIO):
         try:
             return super().seek(offset, whence)
         except OSError as error:
-            if (
-                error.errno != errno.EINVAL
-            ):  # that one comes from a damaged index, not from the disk
+            # EINVAL means that a damaged file gave a bad offset. Any other error is the disk's.
+            if error.errno != errno.EINVAL:
                 self.error = error
             return -1
 
@@ -59,7 +59,7 @@ def open_container(file: VideoFile, source_fps: float | None = None) -> Iterator
     """
     path = Path(str(file.name))
     if path.stem.startswith("init") and any(path.parent.glob("*.m4s")):
-        raise ValueError(f"its video is in .m4s pieces: join them with `cat {path.name} *.m4s`")
+        raise ValueError("its video is in .m4s pieces: append them to it in order, as one file")
     # With no protocol allowed, a playlist cannot make FFmpeg open other files or hosts.
     options = {"protocol_whitelist": "none", "framerate": str(source_fps or 25)}
     # A camera's HTTP stream of JPEGs is read as raw MJPEG, or FFmpeg would ignore the rate.
@@ -127,17 +127,21 @@ class Decoder:
         return duration - start if duration > start else duration  # some include the start time
 
     def all_packets(self) -> Iterator[Any]:
-        """Yield the packets of all tracks, until the file ends, cannot be parsed, or begins a new track."""
-        for _ in range(self.container.size // 65536 + 1):
-            with suppress(BlockingIOError):  # FFmpeg pauses after each 64 KB that it cannot read
-                with suppress(av.InvalidDataError, IndexError):
-                    yield from (packet for packet in self.container.demux() if packet.size)
-                return
+        """Yield the packets of all tracks, for as long as the file can be parsed."""
+        max_tries = self.container.size // 65536 + 1
+        for _ in range(max_tries):
+            try:
+                yield from (packet for packet in self.container.demux() if packet.size)
+            except BlockingIOError:  # FFmpeg has skipped 64 KB of damage, and must be asked again
+                continue
+            except (av.InvalidDataError, IndexError):  # IndexError: a track begins in mid-file
+                pass
+            return
 
     def main_packets(self) -> Iterator[tuple[float, Any]]:
         expected = 0.0  # the position at which the next packet should begin, at the latest
         for packet in self.all_packets():
-            # An mp4 is cut off here. Decoding this packet would lose the frames before it too.
+            # In an mp4, a corrupt packet marks a truncated file. Decoding it would lose earlier frames.
             if packet.is_corrupt and self.format == "mov":
                 return
             timestamp = float(max(packet.dts or 0, packet.pts or 0) * packet.time_base)
@@ -146,9 +150,11 @@ class Decoder:
             self.bytes_read += packet.size
             self.packets += 1
             self.position = max(self.position, (packet.pos or self.position) + packet.size)
-            if packet.pos and self.format != "avi":  # AVI fills a pause with empty packets
+            # Look for bytes that were skipped. In AVI that is normal, since empty packets fill pauses.
+            if packet.pos and self.format != "avi":
                 if 0 < expected < packet.pos:  # FFmpeg has skipped bytes that it could not parse
                     self.damaged_at.append(timestamp)
+                # The container's own headers add up to a tenth to a packet's size.
                 expected = max(expected, packet.pos + 1.1 * packet.size + self.padding)
             if packet.stream is self.stream:
                 yield timestamp, packet
@@ -159,7 +165,7 @@ class Decoder:
         # A last packet of None makes the decoder give up the frames that it still holds.
         for timestamp, packet in chain(self.main_packets(), [(0.0, None)]):
             if packet and not self.stream.codec_context.is_open:
-                # If a frame has several slices, give each thread a slice. That is better than a frame each.
+                # Threads decode fastest if they can share the slices of one frame.
                 self.stream.thread_type = "SLICE" if count_slices(packet) > 1 else "AUTO"
             try:
                 for frame in self.stream.decode(packet):
@@ -182,20 +188,19 @@ class Decoder:
         """The length that the file declares, minus the length that was read."""
         seconds_read = self.latest_timestamp - (self.container.start_time or 0) / 1e6
         size = self.container.size
-        # Whether over a quarter is unread, allowing 64 bytes of index a frame and 16 KB of headers.
-        has_unread_bytes = size > 4 / 3 * (self.bytes_read + 64 * self.stream.frames + 16384)
-        # An AVI may declare too many frames and still be whole. If it is cut, FFmpeg lowers `duration`.
-        if (
-            self.format == "avi"
-            and self.stream.duration == self.stream.frames
-            and not has_unread_bytes
-        ):
-            return 0.0
+        # An AVI may declare too many frames and still be whole, so other signs decide.
+        if self.format == "avi":
+            overhead = 64 * self.stream.frames + 16384  # bytes of index and of headers
+            is_mostly_read = self.bytes_read + overhead >= 0.75 * size
+            # Both count frames. FFmpeg lowers `duration` if the file is shorter than its header says.
+            if is_mostly_read and self.stream.duration == self.stream.frames:
+                return 0.0
         # FFmpeg drops the duration of an ASF file that is cut, but its header has the full size.
         if self.format == "asf" and not self.container.duration:
             file.seek(0)
             properties = file.read(4096).partition(ASF_FILE_PROPERTIES)[2]
-            return seconds_read * (int.from_bytes(properties[24:32], "little") / size - 1)
+            full_size = int.from_bytes(properties[24:32], "little")
+            return seconds_read * (full_size / size - 1)  # at the same bytes a second
         return self.declared_length() - seconds_read
 
 

@@ -42,13 +42,13 @@ def check_reply(site: int, task: pb.Task, reply: pb.Reply, expected: Weights) ->
     for name, tensor in tensors.items():
         if (tensor.shape, tensor.dtype) != (expected[name].shape, expected[name].dtype):
             raise refusal(f"the wrong shape or type for {name}")
-        # The sum is finite only if every value is. The square root turns a negative variance into NaN.
-        values = tensor.sqrt() if "running_var" in name else tensor
-        if not torch.isfinite(values.sum() + reply.loss):
-            raise refusal(f"NaN or infinity in {name} or its loss, perhaps from too high an --lr")
+        if not torch.isfinite(tensor.sum()):  # the sum is finite only if every value is
+            raise refusal(f"NaN or infinity in {name}, perhaps from too high an --lr")
+        if "running_var" in name and tensor.min() < 0:
+            raise refusal(f"a negative variance in {name}")
     scores = [score for video in reply.validation for score in (video.mean, video.highest)]
-    if not all(map(math.isfinite, scores)):
-        raise refusal("scores that are not finite")
+    if not all(map(math.isfinite, [reply.loss, *scores])):
+        raise refusal("NaN or infinity in its loss or its scores, perhaps from too high an --lr")
     return CheckedReply(reply, tensors)
 
 
@@ -56,16 +56,16 @@ class RemoteSites:
     def __init__(self, recipe: Recipe, options: Options, declared: dict[int, Declaration]) -> None:
         self.recipe = recipe
         self.options = options
-        self.changed = threading.Condition()  # guards all that follows
+        self.changed = threading.Condition()  # held while the fields below are changed
         # The sites.
         self.declared = dict(declared)  # what each site said of its data when it joined
         self.has_begun = bool(declared)  # a site's data may change only before training begins
-        self.key_holders: dict[int, str] = {}  # the process that holds each site's key
+        self.process_ids: dict[int, str] = {}  # of the process that now acts as each site
         self.last_heartbeat = dict.fromkeys(range(recipe.clients), -math.inf)
         self.first_asked: dict[str, float] = {}  # when each waiting process first asked to join
         # The sites that have nothing left to do. `Server.serve` fills this in, once training is over.
         self.finished_sites: set[int] = set()
-        # The present task.
+        # The current task.
         self.task = pb.Task()
         self.expected: Weights = {}
         self.replies: dict[int, CheckedReply] = {}
@@ -96,14 +96,15 @@ class RemoteSites:
             return dict(sorted(self.replies.items()))
 
     def wait_for_sites(self, present: Collection[int], title: str) -> None:
-        """Block until gRPC's threads have added every site to `present`.
+        """Block until every site is in `present`, a collection that gRPC's threads add to meanwhile.
 
-        After --round-timeout, --min-clients sites are enough. After the last round, the server waits
-        only for sites that missed validation, and goes on as soon as any one of them replies.
+        After --round-timeout, --min-clients sites are enough.
         """
         started = time.monotonic()
         timeout = self.options.round_timeout or math.inf
-        while len(present) < (1 if self.finished_sites else self.recipe.clients):
+        # Once training is over, each late site's validation scores are published as soon as they come.
+        needed = 1 if self.finished_sites else self.recipe.clients
+        while len(present) < needed:
             self.while_waiting()
             waited = time.monotonic() - started
             missing = sorted(self.last_heartbeat.keys() - {*present, *self.finished_sites})
@@ -137,12 +138,16 @@ class RemoteSites:
     # gRPC's threads call these, for the sites.
 
     def next_task(self, site: int, reply: pb.Reply) -> pb.Task:
-        """Take the site's reply, and return the task that it has not yet done, if there is one."""
-        if self.key_holders.get(site) != reply.join.process and not self.admit(site, reply.join):
+        """Return the task that the site has not yet done, if there is one.
+
+        A site calls this again and again. `reply.join` says who it is. If it has just finished a task,
+        `reply.task` is that task's id, and the other fields hold the result.
+        """
+        if self.process_ids.get(site) != reply.join.process and not self.admit(site, reply.join):
             time.sleep(1)  # before the site asks again
             return pb.Task(title="waiting to see whether the last process with this key has ended")
         with self.changed:
-            # A server that has just restarted needs a moment to post again the task that this replies to.
+            # After a restart, the server needs a moment to post the interrupted task again.
             if reply.task:
                 self.changed.wait_for(lambda: self.task.id, timeout=1)
             task, expected, replies = self.task, self.expected, self.replies
@@ -177,22 +182,23 @@ class RemoteSites:
         declaration = Declaration(list(join.counts), join.data[:64], anomalies)
         with self.changed:
             earlier = self.declared.get(site, declaration)
-            # A hash that an earlier release stored may differ even though the videos are the same.
+            # The declaration has a hash of the site's videos, which an earlier release made differently.
             if self.has_begun and earlier.is_from_this_release and earlier != declaration:
                 raise Refusal(
                     "its data has changed since it joined: restore it, or use another --out"
                 )
-            if self.is_connected(site) and self.key_holders[site] != join.process:
-                # Another process used this key a moment ago, but may since have been killed. The new process
-                # waits, and is refused only if the old one still sends heartbeats well after it first asked.
+            if self.is_connected(site) and self.process_ids[site] != join.process:
+                # Another process acted as this site a moment ago, but it may since have been killed.
+                # So wait until its heartbeats either stop, or show that it is still running.
                 asked = self.first_asked.setdefault(join.process, time.monotonic())
-                if self.last_heartbeat[site] < asked + 3 * wire.HEARTBEAT_SECONDS:
+                is_still_running = self.last_heartbeat[site] >= asked + 3 * wire.HEARTBEAT_SECONDS
+                if not is_still_running:
                     return False
                 raise Refusal(
                     "its key is in use by another running process: give each site its own"
                 )
             self.first_asked.clear()  # any other waiting process starts its wait again
-            self.key_holders[site] = join.process
+            self.process_ids[site] = join.process
             self.last_heartbeat[site] = time.monotonic()
             self.declared[site] = declaration
             # If the site joins in the middle of a round, its videos are counted at once.
@@ -202,5 +208,5 @@ class RemoteSites:
             return True
 
     def heartbeat(self, site: int, process: str) -> None:
-        if self.key_holders.get(site) == process:
+        if self.process_ids.get(site) == process:
             self.last_heartbeat[site] = time.monotonic()

@@ -1,7 +1,8 @@
 """Applies a saved gate to one recording, in one pass that holds only the latest frames in memory.
 
 The gate scores each window of frames. A stretch is --segment consecutive windows, and it is flagged
-if their mean score reaches the threshold. Flagged stretches that touch each other make one event.
+if their mean score reaches the threshold of the --rule.
+Flagged stretches that touch each other make one event.
 """
 
 import itertools
@@ -21,7 +22,7 @@ from ..beyond import conformal, vlm_sampling
 from ..beyond.speed import SMALL_BATCH
 from ..config import Recipe, Refusal
 from ..footage import listing
-from ..footage.coverage import Spans
+from ..footage.coverage import Coverage, Spans
 from ..footage.reader import Frame, Reader, with_repeats
 from ..model import for_scoring
 from ..routing import Rules
@@ -33,9 +34,7 @@ from . import preprocess
 class Window(NamedTuple):
     number: int
     frames: list[Frame]
-    log_odds: (
-        float  # the gate's output; for dark footage, the higher of the plain and the boosted one
-    )
+    log_odds: float  # the gate's output
     is_blank: bool
 
 
@@ -52,7 +51,8 @@ class Event:
 class Verdict:
     score: float = math.nan  # the paper's score, from the mean of all windows; only for information
     highest: float = 0.0  # the score of the highest stretch, which decides whether to send
-    windows: list[tuple[float, float, float]] = field(default_factory=list)  # (start, end, score)
+    # (start, end, score). These scores, like `score`, are of the footage as it is, however dark.
+    windows: list[tuple[float, float, float]] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     doubt: str = ""  # why much of the recording could not be seen, if that is so
     unseen: Spans = field(default_factory=list)
@@ -69,11 +69,11 @@ SaveFrames = Callable[[list[Frame]], None]  # is given each event's chosen frame
 class Gate:
     def __init__(self, file: Path, options: Options) -> None:
         packed = file.read_bytes()
-        saved, self.rules = weights_file.unpack_gate(packed, file)  # the thresholds of every rule
+        saved, self.rules = weights_file.unpack_gate(packed, file)  # calibration and thresholds
         self.recipe = saved.recipe  # how frames become the model's input
-        self.policy = saved.policy  # what the VLM is shown
+        self.policy = saved.policy  # the settings for thresholds and for the VLM
         self.hardware = machine.hardware(options)
-        self.rule = options.rule  # the name of the rule that is used
+        self.rule = options.rule  # "conformal", "fixed" or "sensitive": which threshold is used
         if not self.rules.has(self.rule):
             raise site_records.missing_threshold_error(self.rule, self.policy)
         self.model = for_scoring(saved.restore(self.hardware))
@@ -94,9 +94,11 @@ class Gate:
         return verdict
 
     def reader(
-        self, source: listing.Source, fps: float | None, stats: list | None = None
+        self, source: listing.Source, source_fps: float | None, file_stats: list | None = None
     ) -> Reader:
-        return Reader(source, self.recipe.fps, fps, stats, threads=torch.get_num_threads())
+        return Reader(
+            source, self.recipe.fps, source_fps, file_stats, threads=torch.get_num_threads()
+        )
 
     def screen(self, reader: Reader, save_frames: SaveFrames) -> Verdict:
         verdict = Verdict()  # the two generators below fill in its scores as they run
@@ -109,7 +111,8 @@ class Gate:
 
     def scored_windows(self, reader: Reader, verdict: Verdict) -> Iterator[Window]:
         """Score each window. Also add the scores to the verdict, and record blank frames as lost."""
-        # A --motion gate gets each repeated frame only once, since repeats would hide the motion.
+        # A camera may be slower than the gate's --fps. A gate that sees pixels then gets each frame
+        # several times, as in training. One that sees --motion gets each once, or it would see none.
         if self.recipe.motion:
             all_frames = preprocess.without_repeats(reader.frames())
         else:
@@ -121,22 +124,26 @@ class Gate:
             batch_clips = [clip_of(frames[-length:], self.recipe) for _, frames in batch]
             scored = zip(batch, batch_clips, self.log_odds(batch_clips), strict=True)
             for (number, frames), clip, log_odds in scored:
-                is_blank = preprocess.blank_frames(np.stack([frame.pixels for frame in frames]))
-                blank = [(frame.start, frame.end) for frame in itertools.compress(frames, is_blank)]
-                reader.coverage.add_lost(blank)
-                frames = frames[-length:]
+                all_blank = record_blank_frames(frames, reader.coverage)
                 total_log_odds += log_odds
                 verdict.score = float(self.rules.score(total_log_odds / (number + 1)))
+                window = Window(number, frames[-length:], log_odds, all_blank)
                 score = float(self.rules.score(log_odds))
-                verdict.windows.append((frames[0].start, frames[-1].end, score))
-                if not is_blank.all() and preprocess.contrast(clip) < preprocess.LOW_CONTRAST:
-                    log_odds = max(log_odds, *self.log_odds([preprocess.boost_contrast(clip)]))
-                yield Window(number, frames, log_odds, bool(is_blank.all()))
+                verdict.windows.append((window.frames[0].start, window.frames[-1].end, score))
+                yield window if all_blank else self.rescore_if_dark(window, clip)
+
+    def rescore_if_dark(self, window: Window, clip: np.ndarray) -> Window:
+        """A clip with little contrast is scored again with more, and the higher score counts."""
+        if preprocess.contrast(clip) >= preprocess.LOW_CONTRAST:
+            return window
+        (boosted,) = self.log_odds([preprocess.boost_contrast(clip)])
+        return window._replace(log_odds=max(window.log_odds, boosted))
 
     def frames_by_window(self, frames: Iterator[Frame]) -> Iterator[list[Frame]]:
         """Yield a list of frames for each window. The last `recipe.window` of them are the window itself.
 
-        With a stride, some frames may lie between two windows. They begin the later window's list.
+        Windows begin `recipe.hop` frames apart, which may leave a frame between two of them. That frame
+        comes first in the next list, so that it is still checked for being blank.
         """
         new = list(itertools.islice(frames, self.recipe.window))
         recent: deque[Frame] = deque(maxlen=max(self.recipe.hop, self.recipe.window))
@@ -196,6 +203,13 @@ class Gate:
             windows = [range(n, n + 1) for n in range(len(frames))]
             chosen = vlm_sampling.focus(windows, self.rules.score(log_odds), self.policy.vlm_frames)
         return [frames[n] for n in chosen]
+
+
+def record_blank_frames(frames: list[Frame], coverage: Coverage) -> bool:
+    """Record the time of each blank frame as lost. Returns whether all of them are blank."""
+    is_blank = preprocess.blank_frames(np.stack([frame.pixels for frame in frames]))
+    coverage.add_lost([(frame.start, frame.end) for frame in itertools.compress(frames, is_blank)])
+    return bool(is_blank.all())
 
 
 def lowest_score_sent(rules: Rules, rule: str) -> float:

@@ -227,9 +227,8 @@ def test_with_any_times_and_damage_each_frame_is_sampled_or_unseen(tmp_path, see
 
     sampled, coverage = frames_and_coverage(path)
     seen = [(frame.start, frame.end) for frame in sampled]
-    assert total_seconds(seen) + coverage.gap_seconds == pytest.approx(
-        coverage.seconds, abs=0.7
-    )  # no overlap
+    # No overlap.
+    assert total_seconds(seen) + coverage.gap_seconds == pytest.approx(coverage.seconds, abs=0.7)
     spans = seen + coverage.unseen
     uncovered = [t for t in times if not any(a - 0.34 <= t <= b + 0.34 for a, b in spans)]
     if uncovered:  # the length of an end that cannot be read is only estimated, from its bytes

@@ -205,9 +205,8 @@ def test_the_original_release_gives_table_1(tmp_path, repeats):
             listed = f"{split}ing_Normal_Videos_Anomaly"
             folder = listed if split == "Test" else f"Training-Normal-Videos-Part-{1 + n % 2}"
         lists[split] += f"{listed}/{name}.mp4\n"
-        files[f"{folder}/{name}.mp4"] = name.replace(
-            "Robbery002", "Robbery001"
-        )  # a twin that is listed
+        # A twin that is listed.
+        files[f"{folder}/{name}.mp4"] = name.replace("Robbery002", "Robbery001")
         if folder.startswith("Testing") and n % 3 == 0:
             files[f"{repeats}/{name}.mp4"] = name
     files |= {f"Anomaly_Detection_splits/Anomaly_{split}.txt": lists[split] for split in lists}
@@ -493,9 +492,8 @@ def test_whatever_the_names_each_site_gets_the_videos_of_the_plan(tmp_path, seed
         for place in ("", "yard", "train_station", "a,b")
     ]
     stems = {(rng.choice(folders), rng.choice(NAMES)) for _ in range(40)}
-    stems = {
-        (folder, stem.strip()): stem for folder, stem in sorted(stems)
-    }  # else two have the same name
+    # Else two have the same name.
+    stems = {(folder, stem.strip()): stem for folder, stem in sorted(stems)}
     for (folder, _), stem in stems.items():
         (data / folder).mkdir(parents=True, exist_ok=True)
         (data / folder / f"{stem}.mp4").write_text(str(rng.randrange(200)))

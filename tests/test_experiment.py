@@ -154,9 +154,8 @@ def test_every_window_is_listed_with_its_times_and_scores(full_run):
 def test_screening_decides_as_the_experiment_did(
     full_run, server_folder, scenes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(
-        preprocess, "LOW_CONTRAST", 0
-    )  # the experiment does not brighten dim footage
+    # The experiment does not brighten dim footage.
+    monkeypatch.setattr(preprocess, "LOW_CONTRAST", 0)
     with serving(server_folder / "binary", **full_run.settings) as hub:
         options = hub.options(device="cpu", precision="float32", out=tmp_path / "site")
         screen.run([scenes.data / "Test"], options)

@@ -183,6 +183,5 @@ def test_each_fedgate_command_in_the_docs_parses():
         typed = shlex.split(typed)
         role, preset, _, given = command.parse("", ["--role", "all", *typed])
         assert role == (typed[typed.index("--role") + 1] if "--role" in typed else "all")
-        assert (
-            asdict(configure(preset, **given).options)["out"] == given["out"]
-        )  # it takes each value
+        # It takes each value.
+        assert asdict(configure(preset, **given).options)["out"] == given["out"]

@@ -51,9 +51,9 @@ BAD_UPDATES = {
     "wrong names": with_tensor("extra", torch.zeros(1)),
     "the wrong shape or type for head": with_tensor("head.3.bias", torch.zeros(1)),
     "the wrong shape or type": with_tensor("blocks.0.norm.num_batches_tracked", torch.tensor(1.0)),
-    "NaN or infinity in .*_var": with_tensor("blocks.0.norm.running_var", -torch.ones(32)),
+    "a negative variance in .*_var": with_tensor("blocks.0.norm.running_var", -torch.ones(32)),
     "tensors that cannot be read": {"tensors": b"\x80\x04 a pickle"},
-    "NaN .* or its loss": {"loss": float("nan")},
+    "NaN or infinity in its loss": {"loss": float("nan")},
 }
 
 
@@ -182,9 +182,8 @@ def test_round_timeout_goes_on_records_it_and_leaves_out_the_stale_answer(tmp_pa
     with serving(tmp_path, clients=2, round_timeout=0.1, min_clients=1) as service:
         quick, slow = Puppet(service, 0), Puppet(service, 1)
         old = slow.task()
-        service.sites.options = replace(
-            service.sites.options, round_timeout=None
-        )  # from round 2 on
+        # From round 2 on.
+        service.sites.options = replace(service.sites.options, round_timeout=None)
         quick.answer(quick.task(), 1.0)
         current = quick.task()
         slow.answer(old, 100.0)

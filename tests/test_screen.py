@@ -172,9 +172,8 @@ def test_dim_footage_is_brightened(hub, tmp_path):
         verdict = gate.judge(
             write_video(tmp_path / "a.mp4", draw=lambda _, k=light: np.uint8(k * red_left))
         )
-        assert verdict.send and (verdict.score > 0.5) == (
-            light == 1
-        )  # the paper's score is not helped
+        # The paper's score is not helped.
+        assert verdict.send and (verdict.score > 0.5) == (light == 1)
 
 
 def test_brightening_lifts_what_moves_and_not_a_sensors_noise():

@@ -136,9 +136,8 @@ def test_half_delivered_videos_go_on_and_nothing_is_sent_twice(release, start, t
             listen=address,
         )
         server.says("training is over")
-        http.intervene = lambda request: (
-            len(http.requests) >= 3 and (400, {})
-        )  # from b's second event on
+        # From b's second event on.
+        http.intervene = lambda request: len(http.requests) >= 3 and (400, {})
         start("screen", cams, root=release, **site).ends(1)
         server.kill()
     *_, refused = (line["sha256"] for line in lines(out) if "sha256" in line)

@@ -133,10 +133,11 @@ def test_the_form_of_a_request(requests_for, http):
         (lambda r: "logprobs" in r and (403, {}), {"temperature"}),
         (lambda r: r.get("top_logprobs", 0) > 5 and (422, {}), {"temperature", "logprobs"}),
         (lambda r: "temperature" in r and (400, {}), set()),
+        # It thinks first.
         (
             lambda r: "max_tokens" in r and chat_reply(""),
             {"temperature", "logprobs"},
-        ),  # it thinks first
+        ),
         (lambda r: {"temperature", "max_tokens", "logprobs"} & r.keys() and (400, {}), set()),
     ],
 )
