@@ -1,4 +1,4 @@
-"""Qwen3-VL or SmolVLM2 as the second stage: the next-token probability of each option's letter.
+"""Asks Qwen3-VL or SmolVLM2 a multiple-choice question, and reads the probability of each letter.
 
 The models' inputs are built here, since the processors in transformers need torchvision, and drop
 frames by default.
@@ -94,7 +94,7 @@ class Generative:
     def encode(
         self, images: list[Image.Image], seconds: list[float], questions: list[str]
     ) -> tuple[dict, list]:
-        """Split the prompts after the last visual token. Return the shared start, and each one's rest."""
+        """Split the prompts after the last visual token. Return their common prefix, and their suffixes."""
         if self.is_qwen:
             text, shared = qwen_input(images, seconds, self.config)
             visual_token = self.config.video_token_id

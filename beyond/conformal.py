@@ -1,7 +1,7 @@
 """Screening's default rule, whose threshold bounds the expected share of missed anomalies.
 
-A stretch is --segment consecutive windows. The rule scores each stretch, since the mean over an hour
-of video would hide a short event.
+The gate scores windows, which are short runs of frames. This rule takes the mean over a stretch of a
+few consecutive windows, since the mean over an hour of video would hide a short event.
 """
 
 import math
@@ -27,7 +27,8 @@ def stretches(windows: Iterable[T], length: int) -> Iterator[list[T]]:
         yield list(stretch)
 
 
-def highest(log_odds: ndarray, length: int) -> float:  # (W,)
+def highest(log_odds: ndarray, length: int) -> float:
+    """The highest mean over any stretch, given the log odds of each of a video's windows."""
     return max(sum(stretch) / len(stretch) for stretch in stretches(log_odds.tolist(), length))
 
 
@@ -46,5 +47,8 @@ def anomalies_needed(max_miss: float) -> int:
 
 
 def sends(log_odds: ndarray, p: ndarray, threshold: float | None) -> ndarray:
-    """Whether to send each video: yes, unless its log odds are below the threshold and p is below 0.5."""
+    """Send each video whose log odds reach the threshold.
+
+    Also send it if its calibrated probability p is at least 0.5, since the threshold may be higher.
+    """
     return ~((log_odds < threshold) & (p < 0.5))

@@ -1,4 +1,4 @@
-"""One training of an experiment.
+"""Trains one of the models that an experiment needs.
 
 Its folder is named after a hash of its settings, data and code, so a later run finds it and reuses it.
 """
@@ -36,7 +36,7 @@ class Training:
     videos: list[list[Video]]  # by site. A centralized training pools them.
     is_federated: bool
     settings: Settings
-    network: Network
+    network: Network  # builds a model, given its number of classes
 
     @property
     def recipe(self) -> Recipe:
@@ -69,12 +69,12 @@ class Training:
     def stored_checkpoint(self) -> Checkpoint | None:
         """The stored checkpoint if all its rounds are done, and otherwise None.
 
-        Validation and --refit may still remain to be done. A checkpoint from --trained is refused unless
-        they are done too, and its settings and videos match this run's.
+        It is `finished` only once validation, and any refit, are done too. A checkpoint that the user
+        gave with --trained must be finished, and must have this run's settings and videos.
         """
         file = self.folder / CHECKPOINT_FILE
         stored = checkpoints.read_checkpoint(file) if file.exists() else None
-        # Apply this run's settings. A new --refit or --segment leaves work to be done again.
+        # Apply this run's settings. They may call for a refit, or for validation again.
         stored = stored and stored.with_policy(self.settings.policy, self.recipe.segment)
         if not self.given_folder:
             return stored if stored and not stored.rounds_left else None
@@ -161,7 +161,7 @@ def centralized_rounds(
             for number, tensors in by_parameter.items()
             for key, tensor in tensors.items()
         }
-        yield Round(weights_of(pooled.model), [], loss, state)
+        yield Round(weights_of(pooled.model), sites=[], loss=loss, state=state)
 
 
 def load_adam_state(adam: Adam, state: Weights) -> None:

@@ -34,7 +34,7 @@ def check_reply(site: int, task: pb.Task, reply: pb.Reply, expected: Weights) ->
         return Refusal(f"{task.title}: the reply of site-{site} has {problem}")
 
     try:
-        tensors = wire.unpack(reply.tensors) if expected else {}
+        tensors = wire.unpack(reply.tensors) if expected else {}  # validation returns no tensors
     except (SafetensorError, KeyError):  # KeyError: a type that torch does not have
         raise refusal("tensors that cannot be read") from None
     if tensors.keys() != expected.keys():
@@ -78,7 +78,7 @@ class RemoteSites:
 
     def wait_until_joined(self) -> None:
         with self.changed:
-            self.wait_for_sites(self.declared, "to start")
+            self.wait_for_sites(self.declared, title="to start")
             if not self.have_normal_and_anomalous(self.declared):
                 raise Refusal(
                     "the sites together need both normal and anomalous training videos: add some"
@@ -98,11 +98,12 @@ class RemoteSites:
     def wait_for_sites(self, present: Collection[int], title: str) -> None:
         """Block until every site is in `present`, a collection that gRPC's threads add to meanwhile.
 
-        After --round-timeout, --min-clients sites are enough.
+        After --round-timeout, --min-clients sites are enough. `title` begins each printed line.
         """
         started = time.monotonic()
         timeout = self.options.round_timeout or math.inf
-        # Once training is over, each late site's validation scores are published as soon as they come.
+        # After training, the server waits only for sites that missed validation. One is then enough,
+        # so that the threshold is updated as soon as any of them comes back.
         needed = 1 if self.finished_sites else self.recipe.clients
         while len(present) < needed:
             self.while_waiting()
@@ -178,12 +179,13 @@ class RemoteSites:
                 f"it declares {videos} training videos in {len(join.counts)} classes,"
                 f" and the limit is 1 to {wire.MAX_VIDEOS} videos in {classes} classes"
             )
+        # These fields hold hashes of videos. They are cut, so that a site cannot bloat the checkpoint.
         anomalies = [digest[:16] for digest in join.anomalies]
         declaration = Declaration(list(join.counts), join.data[:64], anomalies)
         with self.changed:
-            earlier = self.declared.get(site, declaration)
-            # The declaration has a hash of the site's videos, which an earlier release made differently.
-            if self.has_begun and earlier.is_from_this_release and earlier != declaration:
+            stored = self.declared.get(site, declaration)
+            # Older releases hashed videos differently, so what they stored cannot be compared.
+            if self.has_begun and stored.is_from_this_release and stored != declaration:
                 raise Refusal(
                     "its data has changed since it joined: restore it, or use another --out"
                 )
@@ -191,8 +193,8 @@ class RemoteSites:
                 # Another process acted as this site a moment ago, but it may since have been killed.
                 # So wait until its heartbeats either stop, or show that it is still running.
                 asked = self.first_asked.setdefault(join.process, time.monotonic())
-                is_still_running = self.last_heartbeat[site] >= asked + 3 * wire.HEARTBEAT_SECONDS
-                if not is_still_running:
+                has_proved_alive = self.last_heartbeat[site] >= asked + 3 * wire.HEARTBEAT_SECONDS
+                if not has_proved_alive:
                     return False
                 raise Refusal(
                     "its key is in use by another running process: give each site its own"

@@ -67,9 +67,9 @@ class Options:
 
 
 class Settings(NamedTuple):
-    recipe: Recipe
-    policy: Policy
-    options: Options
+    recipe: Recipe  # for training
+    policy: Policy  # for the thresholds and the VLM, after training
+    options: Options  # for this machine
 
 
 def flag(name: str) -> str:

@@ -1,8 +1,7 @@
 """Applies a saved gate to one recording, in one pass that holds only the latest frames in memory.
 
-The gate scores each window of frames. A stretch is --segment consecutive windows, and it is flagged
-if their mean score reaches the threshold of the --rule.
-Flagged stretches that touch each other make one event.
+The gate scores each window of frames. A stretch is a few consecutive windows (--segment), and it is
+flagged if their mean score reaches the threshold. Flagged stretches that touch make one event.
 """
 
 import itertools
@@ -44,18 +43,18 @@ class Event:
     end: float
     score: float = -1.0  # the score of its highest stretch
     frames: list[float] = field(default_factory=list)  # the times of the frames chosen for the VLM
-    pictures: list[str] = field(default_factory=list)  # their JPEG files, under --role screen
+    pictures: list[str] = field(default_factory=list)  # their JPEG files, if they were stored
 
 
 @dataclass
 class Verdict:
     score: float = math.nan  # the paper's score, from the mean of all windows; only for information
     highest: float = 0.0  # the score of the highest stretch, which decides whether to send
-    # (start, end, score). These scores, like `score`, are of the footage as it is, however dark.
+    # (start, end, score). Unlike `highest`, these scores get no help from `rescore_if_dark`.
     windows: list[tuple[float, float, float]] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     doubt: str = ""  # why much of the recording could not be seen, if that is so
-    unseen: Spans = field(default_factory=list)
+    unseen: Spans = field(default_factory=list)  # the times that were paused, damaged or blank
 
     @property
     def send(self) -> bool:
@@ -112,7 +111,7 @@ class Gate:
     def scored_windows(self, reader: Reader, verdict: Verdict) -> Iterator[Window]:
         """Score each window. Also add the scores to the verdict, and record blank frames as lost."""
         # A camera may be slower than the gate's --fps. A gate that sees pixels then gets each frame
-        # several times, as in training. One that sees --motion gets each once, or it would see none.
+        # several times, as in training. For a gate that sees motion, repeats would hide it.
         if self.recipe.motion:
             all_frames = preprocess.without_repeats(reader.frames())
         else:
@@ -140,10 +139,10 @@ class Gate:
         return window._replace(log_odds=max(window.log_odds, boosted))
 
     def frames_by_window(self, frames: Iterator[Frame]) -> Iterator[list[Frame]]:
-        """Yield a list of frames for each window. The last `recipe.window` of them are the window itself.
+        """Yield a list for each window, which ends with the window's own frames.
 
-        Windows begin `recipe.hop` frames apart, which may leave a frame between two of them. That frame
-        comes first in the next list, so that it is still checked for being blank.
+        The paper's windows are 39 frames long and begin 40 apart. The frame between two windows comes
+        first in the next list, so that it is still checked for being blank.
         """
         new = list(itertools.islice(frames, self.recipe.window))
         recent: deque[Frame] = deque(maxlen=max(self.recipe.hop, self.recipe.window))
@@ -199,9 +198,9 @@ class Gate:
         frames, log_odds = zip(*by_time.values(), strict=True)
         chosen = vlm.even_frames(len(frames), self.policy)
         if self.policy.vlm_focus:
-            # Prefer frames with high scores. `focus` takes windows, so make one of each frame.
-            windows = [range(n, n + 1) for n in range(len(frames))]
-            chosen = vlm_sampling.focus(windows, self.rules.score(log_odds), self.policy.vlm_frames)
+            # Prefer frames with high scores. `focus` takes ranges of frames; here each holds one.
+            ranges = [range(n, n + 1) for n in range(len(frames))]
+            chosen = vlm_sampling.focus(ranges, self.rules.score(log_odds), self.policy.vlm_frames)
         return [frames[n] for n in chosen]
 
 

@@ -10,9 +10,14 @@ from pathlib import Path
 import answers
 import numpy as np
 import pytest
+import ucf
 from helpers import ROOT, SHARED, assert_refused_in_one_line, needs_shared, run_command, table
 from pytest import approx
 from sklearn.metrics import roc_auc_score
+
+from fedgate.config import Classes
+from fedgate.metrics import NO_LABEL
+from fedgate.systems import Predictions
 
 
 def features(root, out, *flags):
@@ -144,3 +149,10 @@ def test_the_published_answers_cover_the_test_split(tmp_path):
     answers.main(clones / "VLLM_AnomalyRecognition", clones / "VADTree", tmp_path)
     names = [{row["video"] for row in table(file)} for file in tmp_path.iterdir()]
     assert len(names) == 5 and all(one == names[0] and len(one) == 290 for one in names)
+
+
+def test_the_study_guesses_the_commonest_anomaly_only_where_an_answer_is_missing():
+    classes = Classes(["Destruction", "PropertyCrime", "Violence", "RoadAccidents", "NormalVideos"])
+    predicted = np.array([2, NO_LABEL, 4])
+    hybrid = Predictions(classes, np.array([2, 0, 4]), predicted, predicted != 4, np.zeros((3, 5)))
+    assert ucf.with_guesses(hybrid).predicted.tolist() == [2, 1, 4]
