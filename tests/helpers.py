@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import json
+import os
 import queue
 import shutil
 import socket
@@ -158,7 +159,10 @@ def node_starter(folder):
     nodes = []
     numbers = itertools.count()
 
-    def start(role, *paths, env=None, root=ROOT, **settings):
+    def start(role, *paths, env=None, root=ROOT, freeze_after=None, **settings):
+        if freeze_after:
+            freezer = {"PYTHONPATH": str(ROOT / "tests/freezer"), "FREEZE_AFTER": freeze_after}
+            env = (env or os.environ) | freezer
         settings["role"] = role
         if role != "report":
             # The node must compute exactly as the tests' own references do.

@@ -403,7 +403,9 @@ def test_the_recipe_for_a_gpu_applies_and_trains(clone):
 def test_fedavgm_resumes_with_its_momentum(clone, tmp_path, scenes):
     clone.apply(clone.fedavgm)
     clone.run(rounds=4, out="whole").ends(0)
-    clone.run(rounds=4, out="killed", in_process=False).says("round 3/4: loss").kill()
+    third_round = "round 3/4: loss"
+    node = clone.run(rounds=4, out="killed", in_process=False, freeze_after=third_round)
+    node.says(third_round).kill()
     clone.run(rounds=4, out="killed").says("resuming after round").ends(0)
     whole, resumed = (
         weights_file.read_model(trained(tmp_path / out)).weights for out in ("whole", "killed")

@@ -93,11 +93,12 @@ def test_a_restart_with_no_training_flag_publishes_the_same_gate(nodes, checkpoi
 
 def test_killing_a_site_and_then_the_server_changes_nothing(nodes, weights, tmp_path):
     server, site = nodes
-    hub = server().says("listening")
+    hub = server(freeze_after="round 2/3: loss").says("listening")
     sites = [site(n) for n in (0, 1)]
     hub.says("site-0 joined").says("site-1 joined")
     # so it holds round 1 open, and dies in the middle of it
     sites[0].process.send_signal(signal.SIGSTOP)
+    os.waitpid(sites[0].process.pid, os.WUNTRACED)  # until it has stopped
     sites.append(site(2))
     sites[2].says("round 1/3: loss")
     sites[0].kill()
@@ -114,8 +115,7 @@ def test_killing_a_site_and_then_the_server_changes_nothing(nodes, weights, tmp_
 def test_a_frozen_site_is_noticed_and_can_come_back(nodes):
     server, site = nodes
     hub = server(clients=1, rounds=10).says("listening")
-    frozen = site(0, videos=None).says("round 1/10: loss")
-    frozen.process.send_signal(signal.SIGSTOP)
+    frozen = site(0, videos=None, freeze_after="round 1/10: loss")
     hub.says("/10: waiting for site-0 (not connected)")
     frozen.process.send_signal(signal.SIGCONT)
     frozen.ends(0)

@@ -29,9 +29,9 @@ def test_a_checkpoint_in_mid_run_goes_on_with_its_keys_settings_and_cache(
     release, start, scenes, tmp_path
 ):
     address = free_address()
-    hub = start("server", root=release, **TINY | {"rounds": 8, "clients": 1}, listen=address).says(
-        "listening"
-    )
+    settings = TINY | {"rounds": 8, "clients": 1, "listen": address}
+    hub = start("server", root=release, freeze_after="round 2/8: loss", **settings)
+    hub.says("listening")
     own = {"server": address, "data": scenes.data, "key": "runs/server/keys/site-0.pem"}
     site = start("client", root=release, **own)
     hub.says("round 2/8: loss").kill()
