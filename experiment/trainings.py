@@ -54,6 +54,8 @@ class Training:
 
     @cached_property
     def folder(self) -> Path:
+        if self.given_folder:
+            return self.given_folder
         options = self.settings.options
         network = self.network(2)  # built only so that its layers can go into the hash
         origin = storage.fingerprint(  # all that the weights depend on
@@ -64,7 +66,7 @@ class Training:
             # The user's script and the network's module may hold training code too.
             provenance.code_hash(provenance.TRAINING_FILES, "__main__", type(network).__module__),
         )
-        return self.given_folder or options.out / "models" / f"{self.name}-{origin[:12]}"
+        return options.out / "models" / f"{self.name}-{origin[:12]}"
 
     def stored_checkpoint(self) -> Checkpoint | None:
         """The stored checkpoint if all its rounds are done, and otherwise None.

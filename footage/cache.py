@@ -122,7 +122,9 @@ def prune(folder: Path, wanted: set[Path]) -> None:
     """
     for file in set(folder.iterdir()) - wanted:
         with suppress(OSError):  # another job may be pruning too
-            is_cache_file = file.match("[0-9a-f]" * 32 + ".u8") or file.match(f"{storage.PARTIAL}*")
+            is_cache_file = file.match(f"{storage.FINGERPRINT_PATTERN}.u8") or file.match(
+                f"{storage.PARTIAL}*"
+            )
             if is_cache_file and file.stat().st_mtime < time.time() - DAY and not is_current(file):
                 file.unlink()
 

@@ -9,7 +9,12 @@ from ..beyond import conformal
 from ..config import Policy
 from ..routing import Rules
 from ..runtime.checkpoints import Checkpoint
-from ..runtime.site_records import Declaration, ValidationScore, missing_threshold_error
+from ..runtime.site_records import (
+    Declaration,
+    ValidationScore,
+    lowest_score_sent,
+    missing_threshold_error,
+)
 
 
 def before_training(sites: dict[int, Declaration], policy: Policy) -> str:
@@ -55,7 +60,7 @@ def print_summary(checkpoint: Checkpoint, rules: Rules | None) -> None:
     false_alarms = rules.sends(rule, [video.highest for video in validation if not video.anomalous])
     # The conformal rule always sends a score of 0.5 or more, so its threshold is in effect at most 0.5.
     print(
-        f"threshold {min(float(rules.score(rules.conformal)), 0.5):.4f}, from {anomalies} at"
+        f"threshold {lowest_score_sent(rules, rule):.4f}, from {anomalies} at"
         f" {', '.join(f'site-{site}' for site in checkpoint.validated_by)}:"
         f" expect to miss at most {checkpoint.policy.max_miss:.0%} of anomalies like these"
         + (f", and to send {false_alarms.mean():.0%} of normal videos" if false_alarms.size else "")

@@ -48,6 +48,15 @@ def choose_rules(validation: list[ValidationScore], policy: Policy) -> routing.R
     return replace(rules, conformal=conformal.threshold(highest, policy.max_miss))
 
 
+def lowest_score_sent(rules: routing.Rules, rule: str) -> float:
+    """Find, by bisection, the lowest score that the rule sends. Every rule amounts to such a threshold."""
+    low, high = -100.0, 100.0  # log odds: the rule keeps `low`, and sends `high`
+    while high - low > 1e-6:
+        middle = (low + high) / 2
+        low, high = (low, middle) if rules.sends(rule, middle) else (middle, high)
+    return round(float(rules.score(high)), 4)
+
+
 def missing_threshold_error(rule: str, policy: Policy) -> Refusal:
     if rule == "sensitive":
         return Refusal(

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from ..config import Refusal
 
+FINGERPRINT_PATTERN = "[0-9a-f]" * 32  # matches what `fingerprint` returns, as a glob or a regex
 PARTIAL = ".fedgate-partial-"  # begins the name of a file that is still being written
 
 

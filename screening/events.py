@@ -13,16 +13,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..footage.listing import DAY
 from ..runtime import storage
 from ..vlm import Stills
 
 LoggedEvent = dict[str, Any]  # an entry of a log line's "segments": see docs/files.md
-HASH = "[0-9a-f]" * 32  # works as a glob, and as a regular expression
 
 
 def is_event_folder(folder: Path) -> bool:
     """Whether the folder holds an event's pictures, which must not be screened as footage."""
-    return bool(re.fullmatch(HASH, folder.name)) and folder.with_suffix(".json").exists()
+    return (
+        bool(re.fullmatch(storage.FINGERPRINT_PATTERN, folder.name))
+        and folder.with_suffix(".json").exists()
+    )
 
 
 def name_of(event: LoggedEvent) -> str:
@@ -81,11 +84,11 @@ class EventStore:
 
         The answers stay, so that the events are never sent again.
         """
-        for folder in self.folder.glob(HASH):
+        for folder in self.folder.glob(storage.FINGERPRINT_PATTERN):
             files = [*folder.glob("[0-9][0-9].jpg"), *folder.glob(f"{storage.PARTIAL}*")]
             with suppress(OSError):  # the user may have put other files into the folder
                 newest = max((file.stat().st_mtime for file in files), default=0)
-                if newest < time.time() - days * 24 * 3600 and folder.name not in pending:
+                if newest < time.time() - days * DAY and folder.name not in pending:
                     for file in files:
                         file.unlink()
                     folder.rmdir()

@@ -24,7 +24,6 @@ from ..footage import listing
 from ..footage.coverage import Coverage, Spans
 from ..footage.reader import Frame, Reader, with_repeats
 from ..model import for_scoring
-from ..routing import Rules
 from ..runtime import machine, site_records, weights_file
 from ..runtime.settings import Options
 from . import preprocess
@@ -77,7 +76,7 @@ class Gate:
             raise site_records.missing_threshold_error(self.rule, self.policy)
         self.model = for_scoring(saved.restore(self.hardware))
         self.id = weights_file.gate_id(packed)
-        self.threshold = lowest_score_sent(self.rules, self.rule)
+        self.threshold = site_records.lowest_score_sent(self.rules, self.rule)
 
     def judge(self, path: str | Path, fps: float | None = None) -> Verdict:
         """Screen a video file, or a folder with the frames of one video, 1 / `fps` seconds apart."""
@@ -209,15 +208,6 @@ def record_blank_frames(frames: list[Frame], coverage: Coverage) -> bool:
     is_blank = preprocess.blank_frames(np.stack([frame.pixels for frame in frames]))
     coverage.add_lost([(frame.start, frame.end) for frame in itertools.compress(frames, is_blank)])
     return bool(is_blank.all())
-
-
-def lowest_score_sent(rules: Rules, rule: str) -> float:
-    """Find, by bisection, the lowest score that the rule sends. Every rule amounts to such a threshold."""
-    low, high = -100.0, 100.0  # log odds: the rule keeps `low`, and sends `high`
-    while high - low > 1e-6:
-        middle = (low + high) / 2
-        low, high = (low, middle) if rules.sends(rule, middle) else (middle, high)
-    return round(float(rules.score(high)), 4)
 
 
 def mean_log_odds(stretch: list[Window]) -> float:

@@ -20,7 +20,7 @@ from ..proto import fedgate_pb2 as pb
 from ..proto import wire
 from ..runtime import storage
 from ..runtime.terminal import say
-from .events import HASH, EventStore, answer_in, describe_event, name_of
+from .events import EventStore, answer_in, describe_event, name_of
 from .log import Line, Log
 
 # These two statuses concern one request. Any other means that the server cannot be used at present.
@@ -39,7 +39,7 @@ def write_record(out: Path, record: Line) -> None:
 
 def read_records(out: Path) -> dict[str, Line]:
     records = {}
-    for file in sorted(out.glob(f"outbox/{HASH}.json")):
+    for file in sorted(out.glob(f"outbox/{storage.FINGERPRINT_PATTERN}.json")):
         with suppress(FileNotFoundError, ValueError):  # it has just been delivered, or is damaged
             records[file.stem] = json.loads(file.read_bytes())
     return records

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..config import VERSION, Refusal
 from ..footage.coverage import total_seconds
+from ..footage.listing import DAY
 from ..footage.reader import Reader
 from ..proto import fedgate_pb2 as pb
 from ..proto import wire
@@ -166,7 +167,7 @@ class Screener:
             try:
                 if time.monotonic() > next_cleanup:
                     # Clean up after each hundredth of --keep-days, and at least once an hour.
-                    interval = min(self.options.keep_days * 24 * 3600 / 100, 3600)
+                    interval = min(self.options.keep_days * DAY / 100, 3600)
                     next_cleanup = time.monotonic() + interval
                     delete_old_pictures(self.options)
                 self.catch_up(scanner, until=next_scan)

@@ -5,7 +5,8 @@ from contextlib import suppress
 from google.protobuf.message import DecodeError
 
 from ..proto import fedgate_pb2 as pb
-from .events import HASH, EventStore, answer_in
+from ..runtime import storage
+from .events import EventStore, answer_in
 from .log import read_lines
 from .outbox import read_records, record_name, write_record
 
@@ -13,7 +14,7 @@ from .outbox import read_records, record_name, write_record
 def migrate_outbox(store: EventStore) -> None:
     """Move pending pictures into events/. The old files are deleted last, so a crash loses nothing."""
     outbox = store.out / "outbox"
-    legacy_files = list(outbox.glob(f"{HASH}-[0-9]*.frames"))
+    legacy_files = list(outbox.glob(f"{storage.FINGERPRINT_PATTERN}-[0-9]*.frames"))
     if not legacy_files:
         return
     # 0.1 wrote no records, and 0.2 wrote answers only to the log. So the log must be replayed.
