@@ -55,8 +55,12 @@ class Outbox:
 
     def add(self, record: Line) -> None:
         write_record(self.store.out, record)
-        self.log.add(record)
-        self.pending[record_name(record)] = record
+        try:
+            self.log.add(record)
+        finally:
+            # Even if the log is full, since the video may be gone before it is screened again.
+            # `send` still sends nothing until it can log that.
+            self.pending[record_name(record)] = record
 
     def log_step(self, record: Line, status: str, **fields: object) -> None:
         self.log.add(

@@ -39,6 +39,7 @@ from fedgate.footage.listing import Source
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.screening import preprocess
 from fedgate.screening import run as screen
+from fedgate.screening.log import Log
 from fedgate.screening.preprocess import blank_frames
 from fedgate.screening.scanner import Scanner
 
@@ -494,6 +495,27 @@ def test_a_watcher_reports_a_file_that_is_deleted_before_it_is_read(watch, tmp_p
     watch(steps())
     assert verdicts(tmp_path / "site") == [("gone.ts", "error")]
     assert "gone.ts: error (it was deleted" in capsys.readouterr().out
+
+
+def test_a_watcher_sends_an_incident_that_it_flagged_while_the_log_was_full(
+    watch, tmp_path, monkeypatch, capsys
+):
+    def full(*_):
+        raise OSError("the disk is full")
+
+    def steps():
+        yield from wait_seconds(4)
+        path = lamp(tmp_path / "cams/incident.mp4", [(0, 1)], seed=1)
+        with monkeypatch.context() as patch:
+            patch.setattr(Log, "add", full)
+            yield from wait_seconds(5)
+        assert "screening is paused" in capsys.readouterr().out
+        path.unlink()  # so that the next try cannot read it again
+        yield
+
+    (tmp_path / "cams/bright.mp4").unlink()
+    watch(steps())
+    assert verdicts(tmp_path / "site") == [("dark.mp4", "kept"), ("incident.mp4", "classified")]
 
 
 def test_a_watcher_screens_a_name_that_is_used_again(watch, tmp_path, capsys):
