@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -64,9 +64,10 @@ def write(path: Path, content: bytes | str, private: bool = False) -> None:
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Keep a second process out of a folder.
+def exclusive(folder: Path, subfolders: Sequence[str] = ()) -> Iterator[None]:
+    """Keep a second process out of a folder, and delete the files that a killed one left half-written.
 
+    Of its subfolders, only those named are cleaned, since another process may be working in the others.
     The lock is an SQLite transaction, since that works on every system, and ends if the process dies.
     """
     folder.mkdir(parents=True, exist_ok=True)
@@ -83,7 +84,7 @@ def exclusive(folder: Path) -> Iterator[None]:
                     f"another process is working in {folder}, or it is on a share that has no locks"
                 )
             raise Refusal(f"{cause}: give another --out") from None
-        for leftover in folder.glob(f"{PARTIAL}*"):  # left by a process that was killed
-            if leftover.is_file():
+        for place in [".", *(f"{name}/**" for name in subfolders)]:
+            for leftover in filter(Path.is_file, folder.glob(f"{place}/{PARTIAL}*")):
                 leftover.unlink()
         yield

@@ -80,12 +80,12 @@ class EventStore:
         return Stills(jpegs, [seconds - event["frames"][0] for seconds in event["frames"]])
 
     def delete_old_pictures(self, days: float, pending: Collection[str]) -> None:
-        """Delete the pictures, whole or half-written, of events that are older than `days` and not pending.
+        """Delete the pictures of events that are older than `days` and not pending.
 
         The answers stay, so that the events are never sent again.
         """
         for folder in self.folder.glob(storage.FINGERPRINT_PATTERN):
-            files = [*folder.glob("[0-9][0-9].jpg"), *folder.glob(f"{storage.PARTIAL}*")]
+            files = list(folder.glob("[0-9][0-9].jpg"))
             with suppress(OSError):  # the user may have put other files into the folder
                 newest = max((file.stat().st_mtime for file in files), default=0)
                 if newest < time.time() - days * DAY and folder.name not in pending:

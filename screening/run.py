@@ -222,7 +222,7 @@ def run(paths: list[str], options: Options, source_fps: float | None = None) -> 
     scanner = Scanner([Path(path) for path in paths], options.settle)
     connection = None if options.model else wire.Connection(options)
     stop = threading.Event()
-    with storage.exclusive(options.out):
+    with storage.exclusive(options.out, subfolders=["outbox", "events"]):
         delete_old_pictures(options)  # first of all, since anything else may fail on a full disk
         try:
             screener = Screener(options, connection, source_fps)

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
 from helpers import TINY, eventually, free_address, model_server, port_of, relay
@@ -137,6 +138,7 @@ class Deployment:
     def suffer(self, fault):
         if fault == "vlm":
             self.vlm.kill()
+            self.vlm.wait()  # until its port is free
             self.start_vlm()
         elif fault == "server":
             self.server.kill()
@@ -191,11 +193,13 @@ def current_version(path):
     return str(path), fingerprint(Source(path).stats())
 
 
-def has_caught_up(out, recordings, deleted):
+def unfinished(out, recordings, deleted):
+    """The recordings that are not yet in the log, and the files that are still in the outbox."""
     last = last_lines(out)
-    all_are_logged = all(current_version(path) in last for path in recordings)
-    loss_is_logged = any(video == str(deleted) for video, _ in last)
-    return all_are_logged and loss_is_logged and not list(out.glob("outbox/*"))
+    paths = [path for path in recordings if current_version(path) not in last]
+    if str(deleted) not in {video for video, _ in last}:
+        paths.append(deleted)
+    return [*paths, *out.glob("outbox/*")]
 
 
 def assert_each_recording_has_the_right_verdict(out, kinds):
@@ -235,10 +239,8 @@ def test_soak(start, tmp_path):
 
         record_through_faults(recorder, deployment, rng, seconds)
         deleted = delete_a_recording_before_it_is_read(recorder, deployment.screener)
-        eventually(
-            lambda: has_caught_up(deployment.out, recorder.kinds, deleted),
-            lambda: deployment.screener.output,
-        )
+        work_left = partial(unfinished, deployment.out, recorder.kinds, deleted)
+        eventually(lambda: not work_left(), lambda: f"{work_left()}\n{deployment.screener.output}")
         deployment.screener.process.terminate()
         deployment.screener.ends(0)
     finally:

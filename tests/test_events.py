@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from helpers import SHARED, eventually, needs_shared, table, write_video
+from helpers import ROOT, SHARED, eventually, needs_shared, table, write_video
 from lamps import brightness, lamp, lines, offline, scene, write_lamp_gate
 
 from fedgate.config import Refusal
@@ -140,6 +142,20 @@ def test_pictures_go_after_a_kill_or_a_move(hub, tmp_path, first_picture_becomes
     assert pictures_left(out)
     offline(hub, out, tmp_path / "cams", keep_days=0)
     assert not pictures_left(out)
+
+
+@pytest.mark.parametrize("place", [".", "outbox", "events", f"events/{storage.fingerprint()}"])
+def test_a_file_that_a_kill_left_half_written_goes_at_the_next_start(hub, tmp_path, place):
+    out = tmp_path / "out"
+    script = (
+        "import os, sys, fedgate; from pathlib import Path; from fedgate.runtime import storage\n"
+        "os.fsync = lambda _: os._exit(0)\n"
+        "storage.write(Path(sys.argv[1]), 'half')"
+    )
+    subprocess.run([sys.executable, "-c", script, out / place / "file"], cwd=ROOT, check=True)
+    (leftover,) = (out / place).iterdir()
+    offline(hub, out, tmp_path / "cams")
+    assert not leftover.exists()
 
 
 def test_an_answered_events_pictures_go_while_another_of_its_video_waits(service, tmp_path):
