@@ -2,6 +2,7 @@
 
 import errno
 import io
+import itertools
 import random
 from collections import Counter
 from fractions import Fraction
@@ -316,6 +317,33 @@ def test_after_a_read_error_no_verdict_stands(hub, tmp_path, share, name):
         offline(hub, tmp_path, path.parent)
     offline(hub, tmp_path, path.parent)
     assert lines(tmp_path)[-1]["status"] == "flagged" and "unseen" not in lines(tmp_path)[-1]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
+def test_whichever_seek_fails_it_is_a_fault_of_the_machine(tmp_path, monkeypatch, name):
+    path = write_video(tmp_path / name, [n / 3 for n in range(60)], "mpeg4", 3, late_incident)
+
+    def read_video(failing_seek):
+        """Returns the number of seeks, and the coverage."""
+        numbers = itertools.count()
+
+        class Disk(io.FileIO):
+            def seek(self, *place):
+                if next(numbers) == failing_seek:
+                    raise OSError(errno.EIO, "Input/output error")
+                return super().seek(*place)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(video, "VideoFile", type("OnShare", (video.VideoFile, Disk), {}))
+            reader = Reader(Source(path), 3, None)
+            list(reader.frames())
+        return next(numbers), reader.coverage
+
+    seeks, healthy = read_video(failing_seek=None)
+    assert seeks > 2 and not healthy.is_machine_fault
+    for number in range(seeks):
+        _, coverage = read_video(failing_seek=number)
+        assert coverage.is_machine_fault, f"seek {number}"
 
 
 def test_after_a_read_error_the_cache_has_no_entry(tmp_path, share):
