@@ -40,6 +40,7 @@ class Screener:
         self.log = Log(options.out / "decisions.jsonl")
         self.store = EventStore(options.out)
         self.gate_file = options.model or options.out / "gate.safetensors"
+        self.last_problem = ""  # why --watch paused, so that the same cause is printed only once
         self.outbox = None
         if connection:
             migrate_outbox(self.store)
@@ -57,12 +58,16 @@ class Screener:
             storage.write(self.gate_file, packed)
 
     def load_gate(self) -> None:
-        """Load the gate file. If it has no threshold for the rule, raise a Refusal, which stops screening."""
+        """Load the gate file. Raises a Refusal if the gate has no threshold for the chosen --rule."""
         modified = self.gate_file.stat().st_mtime_ns
         self.gate = Gate(self.gate_file, self.options)
         self.gate_modified = modified
         self.normal_class = self.gate.recipe.classes.names[-1]
         say(f"gate {self.gate.id}, {self.options.rule} rule, on {self.gate.hardware}")
+
+    def deliver(self) -> None:
+        if self.outbox:
+            self.outbox.connection.try_once(self.outbox.deliver, self.normal_class)
 
     # One recording.
 
@@ -81,14 +86,16 @@ class Screener:
     def cached_status(self, recording: Recording) -> str:
         """The status of an earlier verdict that can be reused, or "" if there is none."""
         key = self.log_key(recording)
-        stamp_before_0_3 = storage.fingerprint([stat[:3] for stat in recording.stats])  # no ctime
-        for line in (key, key | {"stamp": stamp_before_0_3}):
+        # Releases before 0.3 left the file's ctime out of the stamp. Look for their verdicts too.
+        legacy_stamp = storage.fingerprint([stat[:3] for stat in recording.stats])
+        for line in (key, key | {"stamp": legacy_stamp}):
             record = self.outbox and self.outbox.pending.get(record_name(line))
             if record:
                 return record["status"]
             if self.log.has(line | {"status": "classified"}):
                 return "classified" if self.outbox else "flagged"
-        # A "flagged" verdict, from --model, is not reused once there is a server to send its events to.
+        # "flagged" means that events were found in a run without a server (--model). If there is a
+        # server now, the video must be screened again, so that its events are sent.
         statuses = ["kept"] if self.outbox else ["kept", "flagged"]
         return next((status for status in statuses if self.log.has(key | {"status": status})), "")
 
@@ -97,12 +104,13 @@ class Screener:
         reader = self.gate.reader(recording.source, self.source_fps, recording.stats)
         if not self.cached_status(recording):
             self.log_verdict(recording, self.screen(reader, recording.size), reader)
+            self.last_problem = ""
         if not reader.coverage.is_machine_fault:
             recording.screened_by, recording.due_at = self.gate.id, 0.0
 
     def screen(self, reader: Reader, max_bytes: int) -> Verdict:
         """Run the gate, and store the pictures of the events that it finds."""
-        # This file has no name, so not even a kill leaves its pictures behind.
+        # The scratch file is unnamed, so the system deletes it even if this process is killed.
         with tempfile.TemporaryFile(dir=self.options.out) as scratch:
             budget = PictureBudget(scratch, self.gate.policy)
             verdict = self.gate.screen(reader, save_frames=budget.add_event)
@@ -150,15 +158,14 @@ class Screener:
         for recording in scanner.recordings.values():
             recording.stats = recording.source.stats()  # its turn may come hours after the scan
             self.screen_if_needed(recording)
-        if self.outbox:
-            self.outbox.connection.try_once(self.outbox.deliver, self.normal_class)
+        self.deliver()
         statuses = {record["video"]: record["status"] for record in earlier.values()}
         for path, recording in scanner.recordings.items():
             statuses[str(path)] = self.cached_status(recording) or "error"
         return Counter(statuses.values())
 
     def watch(self, scanner: Scanner) -> None:
-        next_cleanup, last_problem = 0.0, ""
+        next_cleanup = 0.0
         while True:
             started = time.thread_time()
             scanner.scan()
@@ -172,9 +179,9 @@ class Screener:
                     delete_old_pictures(self.options)
                 self.catch_up(scanner, until=next_scan)
             except (OSError, Refusal) as error:
-                if str(error) != last_problem:
-                    say(f"screening is paused, and calls nothing normal: {error}")
-                last_problem = str(error)
+                if str(error) != self.last_problem:
+                    say(f"screening is paused, so new recordings are not being checked: {error}")
+                self.last_problem = str(error)
             time.sleep(max(0.0, next_scan - time.monotonic()))
 
     def catch_up(self, scanner: Scanner, until: float) -> None:
@@ -205,7 +212,8 @@ def repeat_in_background(task: Callable[[], None], seconds: float, stop: threadi
             with suppress(ValueError):  # the connection was closed in mid-call
                 task()
 
-    # Not a daemon thread: if that freed the gate's tensors while Python exits, the process would abort.
+    # A daemon thread could free the gate's tensors while Python exits, which aborts the process.
+    # So this is an ordinary thread.
     threading.Thread(target=repeat).start()
 
 
@@ -226,11 +234,8 @@ def run(paths: list[str], options: Options, source_fps: float | None = None) -> 
         delete_old_pictures(options)  # first of all, since anything else may fail on a full disk
         try:
             screener = Screener(options, connection, source_fps)
-            if connection and screener.outbox:
-                deliver = partial(
-                    connection.try_once, screener.outbox.deliver, screener.normal_class
-                )
-                repeat_in_background(deliver, 2, stop)
+            if connection:
+                repeat_in_background(screener.deliver, 2, stop)
                 fetch_gate = partial(connection.try_once, screener.fetch_gate, connection)
                 repeat_in_background(fetch_gate, GATE_CHECK_SECONDS, stop)
             if options.watch:

@@ -408,10 +408,10 @@ def test_a_threshold_that_can_no_longer_be_met_stops_the_keeping(hub, tmp_path, 
     with serving(hub, address, max_miss=0.1):
         with pytest.raises(Refusal, match="needs at least 9 validation anomalies"):
             screen.run([cams], options)
-        node.says("calls nothing normal: --max-miss 0.1 needs at least 9")
+        node.says("are not being checked: --max-miss 0.1 needs at least 9")
         lamp(cams / "later.mp4")
     with serving(hub, address, max_miss=0.4):
-        after = node.says("later.mp4: kept").output.partition("calls nothing normal")[2]
+        after = node.says("later.mp4: kept").output.partition("are not being checked")[2]
     assert after.index("conformal rule") < after.index("kept")
 
 
@@ -497,17 +497,32 @@ def test_a_watcher_reports_a_file_that_is_deleted_before_it_is_read(watch, tmp_p
     assert "gone.ts: error (it was deleted" in capsys.readouterr().out
 
 
+def full_disk(*_):
+    raise OSError("the disk is full")
+
+
+def test_a_watcher_reports_each_pause_once(watch, tmp_path, monkeypatch, capsys):
+    def steps():
+        for name in ("monday.mp4", "friday.mp4"):
+            lamp(tmp_path / "cams" / name)
+            with monkeypatch.context() as patch:
+                patch.setattr(Log, "add", full_disk)
+                yield from wait_seconds(30)  # long enough for several tries
+            yield from wait_seconds(15)
+
+    (tmp_path / "cams/bright.mp4").unlink()
+    watch(steps())
+    assert capsys.readouterr().out.count("screening is paused") == 2
+
+
 def test_a_watcher_sends_an_incident_that_it_flagged_while_the_log_was_full(
     watch, tmp_path, monkeypatch, capsys
 ):
-    def full(*_):
-        raise OSError("the disk is full")
-
     def steps():
         yield from wait_seconds(4)
         path = lamp(tmp_path / "cams/incident.mp4", [(0, 1)], seed=1)
         with monkeypatch.context() as patch:
-            patch.setattr(Log, "add", full)
+            patch.setattr(Log, "add", full_disk)
             yield from wait_seconds(5)
         assert "screening is paused" in capsys.readouterr().out
         path.unlink()  # so that the next try cannot read it again
