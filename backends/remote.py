@@ -95,8 +95,8 @@ class RemoteVLM:
         try:
             connection.connect()
             end_time = time.monotonic() + seconds
-            # Shut the socket down when the time is up. Its own timeout starts anew with each byte,
-            # so a slow reply could go on for ever.
+            # The socket's built-in timeout restarts with each byte received, so a slow reply could
+            # go on for ever. This timer limits the total time.
             timer = threading.Timer(seconds, connection.sock.shutdown, args=[socket.SHUT_RDWR])
             timer.daemon = True
             timer.start()
@@ -137,7 +137,7 @@ class RemoteVLM:
         return matching[0]
 
     def identity(self) -> str:
-        """A description of the model, by which its answers are cached. It is the same in every run."""
+        """Describe the model, as a key for its cached answers. Fields that vary by request are dropped."""
         entry = self.served_model()
         entry["permission"] = None  # vLLM puts a new random id here each time
         # Some servers give the time of the request as "created". A time within 10 s of now is dropped.
@@ -205,7 +205,7 @@ class RemoteVLM:
     def raise_if_text_only(
         self, dialect: dict, model: str, frames: list[CaptionedImage], question: Question
     ) -> None:
-        """Tell a model that takes no images from a server that is failing: it answers text alone."""
+        """After HTTP 500, check for a text-only model, which fails only on requests with images."""
         self.chat(dialect, model, [], question)
         try:
             self.chat(dialect, model, frames, question)

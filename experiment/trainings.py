@@ -69,10 +69,10 @@ class Training:
         return options.out / "models" / f"{self.name}-{origin[:12]}"
 
     def stored_checkpoint(self) -> Checkpoint | None:
-        """The stored checkpoint if all its rounds are done, and otherwise None.
+        """Return the stored checkpoint if it has no rounds left, or else None.
 
-        It is `finished` only once validation, and any refit, are done too. A checkpoint that the user
-        gave with --trained must be finished, and must have this run's settings and videos.
+        The checkpoint may still need validation or a refit, and its `finished` is then False.
+        One that the user gave with --trained must be finished, and have this run's settings and videos.
         """
         file = self.folder / CHECKPOINT_FILE
         stored = checkpoints.read_checkpoint(file) if file.exists() else None
@@ -82,8 +82,8 @@ class Training:
             return stored if stored and not stored.rounds_left else None
         if not stored or not stored.finished:
             raise Refusal(
-                f"{file} is missing or unfinished, or was trained without this --refit or --segment:"
-                " fix --trained, or name fewer --systems"
+                f"{file} is missing or unfinished, or was trained with another --refit or --segment:"
+                " give --trained a matching model, or leave out the --systems that need it"
             )
         require_same(self.folder, asdict(stored.recipe), asdict(self.recipe))
         for number, site in enumerate(self.sites):
@@ -144,7 +144,7 @@ class Training:
 def centralized_rounds(
     pooled: train.Trainer, federation: Federation, sites: list[Site]
 ) -> Iterator[Round]:
-    """Centralized epochs in the form of rounds, so that they are saved and validated in the same way."""
+    """Yield centralized training as rounds, so that it is saved and validated like federated training."""
     start = federation.checkpoint
     adam = train.new_optimizer(pooled.model)
     pooled.model.load_state_dict(start.weights)

@@ -22,14 +22,14 @@ FORMATS = (
 )
 CONVERTIBLE_COLOURS = (1, 2, 4, 5, 6, 7, 9)  # the colour spaces that FFmpeg can turn into RGB
 KEY_FRAME_SLICE = 5  # the type of the H.264 units (NAL units) that hold a key frame's slices
-# In an ASF (wmv) file, these bytes end the id of the header that describes the whole file.
+# The last 8 bytes of the GUID that marks the File Properties header in an ASF (wmv) file.
 ASF_FILE_PROPERTIES = bytes.fromhex("8ee400c00c205365")
 
 
 class VideoFile(io.FileIO):
-    """A file that stores a read error, for `open_container` to raise.
+    """A file object that catches and remembers read errors, so that `open_container` can raise them.
 
-    FFmpeg would take the error for the end of the file, or for damage.
+    FFmpeg would mistake such an error for the end of the file, or for damage.
     """
 
     error: OSError | None = None
@@ -118,7 +118,8 @@ class Decoder:
 
     def declared_length(self) -> float:
         """The seconds that the file's header gives, or 0 for a format that only guesses them."""
-        if self.format == "avi" and self.stream.frames < 2**30:  # a larger count was never set
+        # A count of 2**30 or more is a placeholder, which the recorder never filled in.
+        if self.format == "avi" and self.stream.frames < 2**30:
             return float(self.stream.frames * self.stream.time_base)
         if self.format not in ("mov", "matroska", "asf", "flv"):
             return 0.0
@@ -192,7 +193,8 @@ class Decoder:
         if self.format == "avi":
             overhead = 64 * self.stream.frames + 16384  # bytes of index and of headers
             is_mostly_read = self.bytes_read + overhead >= 0.75 * size
-            # Both count frames. FFmpeg lowers `duration` if the file is shorter than its header says.
+            # In AVI, `duration` and `frames` are both numbers of frames. FFmpeg lowers `duration`
+            # if the file is shorter than its header says.
             if is_mostly_read and self.stream.duration == self.stream.frames:
                 return 0.0
         # FFmpeg drops the duration of an ASF file that is cut, but its header has the full size.

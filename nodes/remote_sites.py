@@ -60,7 +60,7 @@ class RemoteSites:
         # The sites.
         self.declared = dict(declared)  # what each site said of its data when it joined
         self.has_begun = bool(declared)  # a site's data may change only before training begins
-        self.process_ids: dict[int, str] = {}  # of the process that now acts as each site
+        self.process_ids: dict[int, str] = {}  # for each site, the random id of its client process
         self.last_heartbeat = dict.fromkeys(range(recipe.clients), -math.inf)
         self.first_asked: dict[str, float] = {}  # when each waiting process first asked to join
         # The sites that have nothing left to do. `Server.serve` fills this in, once training is over.
@@ -102,8 +102,8 @@ class RemoteSites:
         """
         started = time.monotonic()
         timeout = self.options.round_timeout or math.inf
-        # After training, the server waits only for sites that missed validation. One is then enough,
-        # so that the threshold is updated as soon as any of them comes back.
+        # `finished_sites` is empty until training is over. After that, the server waits only for sites
+        # that were offline during validation. One reply is enough to update the gate's threshold.
         needed = 1 if self.finished_sites else self.recipe.clients
         while len(present) < needed:
             self.while_waiting()
@@ -179,7 +179,7 @@ class RemoteSites:
                 f"it declares {videos} training videos in {len(join.counts)} classes,"
                 f" and the limit is 1 to {wire.MAX_VIDEOS} videos in {classes} classes"
             )
-        # These fields hold hashes of videos. They are cut, so that a site cannot bloat the checkpoint.
+        # `join.anomalies` and `join.data` are hashes. Truncate them, to limit the checkpoint's size.
         anomalies = [digest[:16] for digest in join.anomalies]
         declaration = Declaration(list(join.counts), join.data[:64], anomalies)
         with self.changed:
