@@ -43,12 +43,16 @@ class Backend:
         if "://" in options.vlm:
             self.model = RemoteVLM(options.vlm, options.vlm_model)
         else:
-            from . import local  # here, so that a site never imports transformers
+            # Imported only now, so that a site never imports transformers.
+            from . import local
 
             self.model = local.LocalVLM(options.vlm, policy.vlm_size, hardware)
 
     def check(self) -> str:
-        """Return a text that identifies the VLM. Also ask it a trial question, until it has answered one."""
+        """Return a text that identifies the VLM.
+
+        Also test the VLM with a fixed trial question, unless an earlier call already got an answer.
+        """
         try:
             with as_failure():
                 identity = self.model.identity()

@@ -23,7 +23,7 @@ class Kind(Enum):
 
 
 class Failure(Refusal):
-    status = 0  # the HTTP status, or 0 if the failure was no HTTP error
+    status = 0  # the HTTP status, or 0 if the failure was not an HTTP error
     retry_after = 0.0  # the seconds that the server asked us to wait
 
     def __init__(self, kind: Kind, cause: str, message: str = "") -> None:
@@ -33,7 +33,7 @@ class Failure(Refusal):
 
 
 def retry_after(error: HTTPError) -> float:
-    """The seconds to wait, from the Retry-After header, which holds seconds or a date. 0 without one."""
+    """The seconds to wait, or 0 if there is no Retry-After header. The header holds seconds or a date."""
     header = error.headers.get("Retry-After", "")
     with suppress(ValueError):
         return max(0.0, float(header))

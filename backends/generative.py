@@ -1,7 +1,7 @@
 """Asks Qwen3-VL or SmolVLM2 a multiple-choice question, and reads the probability of each letter.
 
-The models' inputs are built here, since the processors in transformers need torchvision, and drop
-frames by default.
+The models' inputs are built here, and not by the processor classes in transformers. Those classes need
+torchvision, and they drop frames by default.
 """
 
 from string import ascii_uppercase as LETTERS
@@ -65,7 +65,7 @@ def smol_input(
 ) -> tuple[str, dict[str, Tensor]]:
     """The prompt text and the tensors that show these frames to SmolVLM2.
 
-    Each frame is preceded by its time. It is resized to one square, the shape that the model was trained on.
+    Each frame is resized to a single square, as in the model's training, and is preceded by its time.
     """
     squares = np.array([image.resize((side, side)) for image in images])
     pixels = torch.from_numpy(squares).permute(0, 3, 1, 2) / 127.5 - 1  # (frames, 3, side, side)
@@ -94,7 +94,10 @@ class Generative:
     def encode(
         self, images: list[Image.Image], seconds: list[float], questions: list[str]
     ) -> tuple[dict, list]:
-        """Split the prompts after the last visual token. Return their common prefix, and their suffixes."""
+        """Build a prompt for each question, and split it after the last visual token.
+
+        Return the model's inputs for the prefix that all prompts share, and the tokens of each suffix.
+        """
         if self.is_qwen:
             text, shared = qwen_input(images, seconds, self.config)
             visual_token = self.config.video_token_id

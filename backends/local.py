@@ -64,7 +64,8 @@ class LocalVLM:
             raise Refusal(
                 f"the VLM {self.name} is not Qwen3-VL, SmolVLM2 or fixed-size SigLIP: {ALTERNATIVES}"
             )
-        if hasattr(self.config, "quantization_config"):  # its size is known only once it is loaded
+        # A quantised model's size is known only once it is loaded, so it cannot be checked here.
+        if hasattr(self.config, "quantization_config"):
             return
         with torch.device("meta"):
             parameters = self.model_class.from_config(self.config).num_parameters()
@@ -94,11 +95,12 @@ class LocalVLM:
                 self.folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True
             )
             network = network.to(self.device)
-        except (MemoryError, torch.OutOfMemoryError):  # no Refusal, since a retry may work
+        # A Refusal would be reported as a fault in the set-up, but a lack of memory may be temporary.
+        except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # such as a quantized model whose library is missing
             raise self.load_error(error) from None
-        if report["missing_keys"]:  # transformers has filled those with random numbers
+        if report["missing_keys"]:  # transformers has filled the missing weights at random
             raise self.load_error(f"its files lack weights, such as {min(report['missing_keys'])}")
         if self.is_siglip:
             return SigLIP(network, tokenizer)

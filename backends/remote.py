@@ -17,7 +17,7 @@ from ..vlm import Question, Stills
 from .failure import Failure, Kind, kind_and_cause, retry_after
 from .reply import probabilities
 
-CaptionedImage = list[dict]  # two parts of a chat message
+CaptionedImage = list[dict]  # two parts of a chat message: a caption, and then its image
 DEADLINE = 600  # seconds for one answer
 # A dialect is a set of request parameters. Some servers refuse some parameters, and a reasoning model
 # needs more than 64 tokens. So `choose_dialect` tries these in turn, and the first that works is used.
@@ -76,7 +76,7 @@ class RemoteVLM:
             try:
                 return self.request_once(path, body)
             except Failure as failure:
-                seconds = failure.retry_after or wait  # the server's own figure comes first
+                seconds = failure.retry_after or wait  # the server's Retry-After takes priority
                 if failure.kind is not Kind.TRANSIENT or seconds > LONGEST_WAIT:
                     raise
                 say(f"waiting {seconds:.0f} s: {failure.cause}")
@@ -106,7 +106,7 @@ class RemoteVLM:
                 text = response.read().decode(errors="replace")
             finally:
                 timer.cancel()
-            if time.monotonic() >= end_time:  # the timer may have cut the reply short
+            if time.monotonic() >= end_time:  # the timer may have truncated the reply
                 raise TimeoutError
             if response.status != 200:
                 raise HTTPError(path, response.status, "", response.headers, None)
@@ -205,7 +205,10 @@ class RemoteVLM:
     def raise_if_text_only(
         self, dialect: dict, model: str, frames: list[CaptionedImage], question: Question
     ) -> None:
-        """After HTTP 500, check for a text-only model, which fails only on requests with images."""
+        """Check whether an HTTP 500 came from a text-only model.
+
+        Such a model answers the question without the frames, and fails again with them.
+        """
         self.chat(dialect, model, [], question)
         try:
             self.chat(dialect, model, frames, question)

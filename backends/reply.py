@@ -8,16 +8,16 @@ from string import ascii_uppercase as LETTERS
 LEAD = r"""(?ix: \A\W*(option\W+)?
     | [^.\n]* (answer | _box | boxed | (option|choice)\ is | "(option|choice|letter|class|label)")
       (\ is)? \W* (option\W*)? )"""
-# Words that keep a mention from being the answer, as in "the wrong answer is B".
+# Words which show that a mentioned option is not the answer, as in "the wrong answer is B".
 DOUBT = r"(?i)\b(no|not|never|cannot|unlikely|least|wrong|incorrect|out|if|whether)\b|n't|\?"
 # A negation and the rest of its sentence. "There is no violence" does not name the class Violence.
 DENIAL = r"(?i)\b(no|not|without|nothing)\b[^.\n]*"
 
 
 def named_option(reply: str, options: dict[str, str]) -> int | None:
-    """The index of the option that the reply begins with, or calls the answer.
+    """The index of the option that the reply begins with, or states to be the answer.
 
-    It is None if there is no such option, or if the reply doubts it or goes on to name another.
+    Return None if there is no such option, or if the reply doubts that option or goes on to name another.
     """
     # Drop the model's reasoning, even if its <think> block was never closed.
     reply = reply.rpartition("</think>")[2].partition("<think>")[0].strip()
@@ -45,9 +45,10 @@ def named_option(reply: str, options: dict[str, str]) -> int | None:
 
 
 def probabilities(choice: dict, options: dict[str, str]) -> list[float]:
-    """Each option's probability, from the log-probabilities of the tokens at the answer's letter.
+    """Each option's probability, from the top log-probabilities at the position of the answer's letter.
 
-    If the server sent none, the named option gets 1. If the reply names no option, all get 0.
+    If the server sent no log-probabilities there, the option that the reply names gets 1. If the reply
+    names no option, every option gets 0.
     """
     named = named_option(choice["message"]["content"] or "", options)
     if named is None:

@@ -33,9 +33,10 @@ def highest(log_odds: ndarray, length: int) -> float:
 
 
 def threshold(anomalies: ndarray, max_miss: float) -> float | None:
-    """The k-th lowest of the scores of n anomalies, or None if n is too small for `max_miss`.
+    """The threshold: the k-th lowest of the scores of n anomalies.
 
-    A new anomaly scores below it with probability at most k / (n + 1), which k keeps within `max_miss`.
+    A new anomaly scores below the threshold with probability at most k / (n + 1). So k is the largest
+    integer with k / (n + 1) <= `max_miss`. If n is so small that k is 0, the result is None.
     """
     exact_max_miss = Fraction(str(max_miss))  # as floats, 0.29 * 100 is below 29
     k = math.floor(exact_max_miss * (len(anomalies) + 1))
@@ -49,6 +50,7 @@ def anomalies_needed(max_miss: float) -> int:
 def sends(log_odds: ndarray, p: ndarray, threshold: float | None) -> ndarray:
     """Send each video whose log odds reach the threshold.
 
-    Also send it if its calibrated probability p is at least 0.5, since the threshold may be higher.
+    The threshold may correspond to a probability above 0.5. So a video is also sent if its calibrated
+    probability of an anomaly, `p`, is at least 0.5.
     """
     return ~((log_odds < threshold) & (p < 0.5))

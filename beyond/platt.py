@@ -7,7 +7,7 @@ from numpy import ndarray
 def fit(log_odds: ndarray, anomalous: ndarray) -> tuple[float, float]:
     """Search a grid for the slope and bias of least log loss. Slopes are positive, to keep the ranking."""
     positives, negatives = anomalous.sum(), (~anomalous).sum()
-    # Platt's targets stop short of 0 and 1, which keeps a small set from giving a steep slope.
+    # Platt smooths the labels away from 0 and 1, so that a few videos cannot give a very steep slope.
     target = np.where(anomalous, (positives + 1) / (positives + 2), 1 / (negatives + 2))
     centre = log_odds.mean()
     slopes = np.geomspace(0.1, 20, 200) / (log_odds.std() or 1.0)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 def needs_float32(operation: Callable, x: Tensor) -> bool:
     if operation in (F.linear, Tensor.mean):  # cheap in float32, and the logits stay precise
         return True
-    # On a CPU, torch 2.13 gets this kernel's gradient wrong in bfloat16 if the input has exactly 2 frames.
+    # On a CPU, torch 2.13 gets conv3d's gradient wrong in bfloat16 if the input has exactly 2 frames.
     return operation is F.conv3d and x.is_cpu and x.shape[2] == 2 and torch.is_grad_enabled()
 
 
@@ -43,7 +43,10 @@ class Hardware(NamedTuple):
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """Run a forward pass in this precision. bfloat16 has float32's range, so the loss is not scaled."""
+        """Run a forward pass in this precision.
+
+        Unlike float16, bfloat16 has the range of float32, so training needs no loss scaling.
+        """
         if not self.bfloat16:
             yield
             return

@@ -17,7 +17,11 @@ def scoring_batch(recipe: Recipe, device: torch.device) -> int:
 
 
 def max_pool(x: Tensor, sizes: tuple[int, int, int]) -> Tensor:  # (B, C, T, H, W)
-    """F.max_pool3d for sizes of 1 or 2. With gradients off, it saves finding where each maximum is."""
+    """The same result as F.max_pool3d, for kernel sizes of 1 or 2.
+
+    F.max_pool3d also finds the index of each maximum, which only the backward pass needs. With
+    gradients off, this function skips that work.
+    """
     if torch.is_grad_enabled():
         with torch.autocast(x.device.type, enabled=False):  # autocast would copy x to float32
             return F.max_pool3d(x, sizes)

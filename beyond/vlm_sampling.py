@@ -20,7 +20,8 @@ def focus(windows: list[range], scores: ndarray, count: int) -> list[int]:
 def in_orders(ask: Callable, offers: list[list[str]], orders: int) -> ndarray:  # (offers, C)
     """Ask each question with its options in up to `orders` rotations, and sum the answers.
 
-    An offer is the classes that one question lists. Rotating them offsets a model's bias for one letter.
+    Each item of `offers` is the list of classes that one question gives as its options. A VLM may favour
+    one letter whatever it stands for. Rotating the options spreads that bias over the classes.
     """
     counts = [min(orders, len(offer)) for offer in offers]
     rotations = [

@@ -1,7 +1,7 @@
 """The VLM as an experiment uses it: it is tested before training, and its answers are cached.
 
-If the VLM's server is busy, the request is tried again. Any other fault stops the run, so it is never
-scored as a wrong label.
+If the VLM's server is busy, the request is tried again. Any other fault stops the run, so that a fault
+is never scored as a wrong label.
 """
 
 import hashlib
@@ -26,7 +26,8 @@ from ..runtime import machine, provenance, storage
 from ..runtime.settings import Settings
 from ..systems import Answer
 
-WAITS = [1, 2, 4, 8, 16, 32, 64]  # seconds between tries. Together they outlast a one-minute quota.
+# The seconds to wait before each retry. The total is long enough for a per-minute rate limit to reset.
+WAITS = [1, 2, 4, 8, 16, 32, 64]
 
 
 class CachedVLM:
@@ -52,8 +53,9 @@ class CachedVLM:
     def stable_trial_answer(self, identity: str) -> list[float]:
         """The VLM's answer to the fixed trial question that `Backend.check` asks.
 
-        It goes into the cache's keys, to tell apart two models with the same name. Its last digits vary
-        from run to run, so if an earlier run stored a similar answer, that one is returned.
+        The answer is part of every cache key, to distinguish two models with the same name. Its
+        probabilities vary slightly from run to run, which would change the keys. So if an earlier run
+        stored a similar answer, the stored answer is returned instead.
         """
         prefix = f"trial-{storage.fingerprint(identity)}"
         log_trial = np.log(np.add(self.backend.trial, 1e-6))

@@ -40,7 +40,8 @@ def partitions_and_test(
 ) -> tuple[list[list[list[VideoOnDisk]]], list[VideoOnDisk]]:
     """Return the partition of each draw, and the test videos.
 
-    With --model nothing is trained, so there are no sites. With --sites, every draw uses the user's lists.
+    With --model nothing is trained, so there are no sites. With --sites, the user's site-<n>.txt files
+    give the partition, which is then the same in every draw.
     """
     recipe, _, options = settings
     if options.model:

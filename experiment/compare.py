@@ -26,7 +26,7 @@ Partition = list[list[Video]]  # each site's videos
 
 
 def compare(train: list[Video], test: list[Video], settings: Settings, **more: Any) -> None:
-    """Run the whole experiment on videos of your own. `more` goes to `run_systems`, which explains it."""
+    """Run the whole experiment on videos of your own. See `run_systems` for the arguments in `more`."""
     vlm = settings.options.vlm if more.get("vlm") else "none"
     # No other process has these videos, so the sites must run in this one.
     settings = settings._replace(options=replace(settings.options, in_process=True, vlm=vlm))
@@ -88,7 +88,7 @@ def run_systems(
             predictions, test
         )
     for key, training in trainings.items():
-        # The gates of "alone" are named site-<n>-binary, so they are not found in `chosen`.
+        # The system "alone" trains one gate per site, named site-<n>-binary. `chosen` lacks those names.
         task, _, rule = chosen.get(key.system, ADDED_SYSTEMS["alone"])
         model = models[training.folder]
         if not model.rules.has(rule or "fixed"):
@@ -116,7 +116,10 @@ def run_systems(
 
 
 def choose_systems(options: Options) -> dict[str, System]:
-    """The systems in --systems that can run. With --model, only those with a federated gate can."""
+    """The systems in --systems that can run.
+
+    --model supplies a trained federated gate, so it leaves only the systems that use such a gate.
+    """
     wanted = options.systems.split(",")
     chosen = {
         name: system

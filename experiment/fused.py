@@ -11,7 +11,10 @@ from ..systems import Answer, Predictions, SecondStage, Tested, TestSet
 
 
 def fused(test: TestSet, model: Tested, second_stage: SecondStage) -> Predictions:
-    """Send each video that the multiclass model finds anomalous. It and the VLM then name the anomaly."""
+    """Send each video that the multiclass model finds anomalous.
+
+    A sent video's class is then chosen from the model's and the VLM's probabilities together.
+    """
     classes = test.recipe.classes
     cnn = systems.multiclass_cnn(test, model)
     sent = cnn.predicted != classes.normal

@@ -1,4 +1,4 @@
-"""Reads a file of predictions, also after a spreadsheet or another program has saved it."""
+"""Reads a file of predictions, even one that a spreadsheet or another program has saved."""
 
 from itertools import pairwise
 from operator import itemgetter
@@ -70,7 +70,8 @@ def read(file: Path) -> Predictions:
 
     def numbers(heading: str) -> ndarray:
         column = cells[heading]
-        if heading.startswith(("score_", "prob_")):  # these are at most 1, so a comma is decimal
+        # A score or probability is at most 1, so a comma is a decimal mark, not a thousands separator.
+        if heading.startswith(("score_", "prob_")):
             column = [cell.replace(",", ".") for cell in column]
         try:
             return np.asarray_chkfinite(column, float)

@@ -39,7 +39,7 @@ def plot_links(results: Results, info: run_folder.RunInfo | None, out: Path) -> 
         from . import plots
 
         return [f"![{name}](figures/{name}.png)" for name in plots.save_all(results, info, out)]
-    except Exception as error:  # matplotlib raises many kinds, and none may prevent the report
+    except Exception as error:  # no error in plotting may prevent the report
         problem = f"The plots could not be made: {error!r}. `--role report` tries again."
         say(problem)
         return [tables.markdown(problem)]
@@ -73,7 +73,7 @@ def build(out: Path) -> None:
     results = Results(all_predictions, info.frame_auc if info else [])
     summary = results.summary()
     systems = results.first_draw
-    # A gate has only two classes, so take a system that is not a gate, if there is one.
+    # The tables need all the classes, and a gate has only two. So prefer a system that is not a gate.
     with_all_classes = min(systems.values(), key=lambda system: system.is_gate)
     # The report lists the worst mistakes of one system: f-binary, or else the first gate or system.
     main = "f-binary" if "f-binary" in systems else next(iter(results.curves or systems))

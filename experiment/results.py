@@ -74,7 +74,9 @@ def bootstrap(system: Predictions) -> dict[str, ndarray]:
     """Each main metric, on each resample of the test videos."""
     by_resample = [headline(system, rows) for rows in resamples(len(system.videos))]
     samples = {name: np.array([values[name] for values in by_resample]) for name in by_resample[0]}
-    if system.is_gate:  # resampling adds noise, and noise only ever raises ECE, so remove that bias
+    # Resampling adds noise, which biases the expected calibration error (ECE) upwards. So shift the
+    # samples until their median is the ECE of the whole test set.
+    if system.is_gate:
         bias = np.median(samples["ece"]) - headline(system)["ece"]
         samples["ece"] = np.clip(samples["ece"] - bias, 0, 1)
     return samples
@@ -89,8 +91,9 @@ def interval(samples: ndarray) -> list[float]:
 def mean_over_draws(values: ArrayLike, samples: ArrayLike) -> dict:
     """A metric's mean over the draws, with a 95% interval.
 
-    `values` is (draws,), and `samples` has their bootstrap samples, (draws, RESAMPLES). The interval covers
-    the random choice of test videos. With several draws, it also covers the variation between trainings.
+    `values` holds the metric in each draw, (draws,). `samples` holds each draw's bootstrap samples,
+    (draws, RESAMPLES). The interval accounts for the random choice of test videos. With several draws,
+    it also accounts for the variation between trainings.
     """
     draws = np.size(values)
     means = np.asarray(samples).mean(0)
@@ -144,8 +147,8 @@ class Results:
 
     def summary(self) -> dict:
         """The content of results.json."""
-        # Besides PAIRS, compare a user's own system, and each gate that one site trained alone, with every
-        # other system. Two such single-site gates are not compared with each other.
+        # Besides PAIRS, two kinds of system are compared with every other system: a user's own system,
+        # and a gate that one site trained alone. Two single-site gates are not compared with each other.
         other_pairs = [
             (b, a)
             for a, b in combinations(self.draws, 2)
@@ -169,7 +172,10 @@ class Results:
         return {name: spread(name, [draw.get(name, np.nan) for draw in draws]) for name in draws[0]}
 
     def paired_draws(self, a: str, b: str) -> list[tuple[SystemDraw, SystemDraw]]:
-        """Pair two systems' draws by number. If one has a single draw, pair it with each of the other's."""
+        """Pair the draws of systems `a` and `b` that have the same number.
+
+        If either system has only one draw, that draw is paired with every draw of the other system.
+        """
         draws_a, draws_b = self.draws.get(a, []), self.draws.get(b, [])
         return [
             (key_a, key_b)

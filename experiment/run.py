@@ -14,7 +14,8 @@ from ..runtime.terminal import say
 from . import assign_videos, compare, synthetic
 from .answers import CachedVLM
 
-# The settings of a --model that may change, since they need no training and no validation videos.
+# A --model file stores its settings. A flag may override the ones below, since changing them needs
+# no training and no validation videos.
 CHANGEABLE = (
     "folders",
     "descriptions",

@@ -87,7 +87,8 @@ def save(out: Path, info: RunInfo, csv_files: dict[Path, str]) -> None:
     """Write a run's results. If the folder holds different results, first move them to earlier/<n>."""
     files = csv_files | {Path("run.json"): storage.as_json(asdict(info))}
 
-    def is_unchanged(name: Path) -> bool:  # a new commit alone does not make another run
+    # Results that differ only in the commit that run.json records count as unchanged.
+    def is_unchanged(name: Path) -> bool:
         stored = (out / name).read_bytes() if (out / name).exists() else b""
         return COMMIT_LINE.sub(b"", stored) == COMMIT_LINE.sub(b"", files[name].encode())
 

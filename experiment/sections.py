@@ -59,7 +59,10 @@ def format_number(value: float, ci: list[float] | None = None) -> str:
 
 
 def metrics_table(title: str, cells: Cells, names: list[str], note: str) -> str:
-    """A table with a column for each named metric that any row has. The rows are all gates, or none is."""
+    """A table with a row for each system, and a column for each metric in `names` that any system has.
+
+    `cells` must not mix gates with other systems, since the F1 column means a different metric for each.
+    """
     names = [name for name in names if any(name in row for row in cells.values())]
     gates, _ = gates_and_others(cells)
     titles = TITLES | {"f1": f1_title(bool(gates))}
@@ -71,7 +74,10 @@ def metrics_table(title: str, cells: Cells, names: list[str], note: str) -> str:
 
 
 def gates_and_others(cells: Cells) -> tuple[Cells, Cells]:
-    """Split the rows into gates and other systems, whose F1 is another metric. Only a gate has an ECE."""
+    """Split the rows into gates and other systems, since a gate's F1 is binary and the others' is macro.
+
+    A gate is recognised by its ECE, which no other system has.
+    """
     gates = {system: row for system, row in cells.items() if "ece" in row}
     return gates, {system: row for system, row in cells.items() if system not in gates}
 

@@ -1,6 +1,6 @@
 """Trains one of the models that an experiment needs.
 
-Its folder is named after a hash of its settings, data and code, so a later run finds it and reuses it.
+The model's folder is named after a hash of the settings, data and code, so a later run can reuse it.
 """
 
 import math
@@ -72,11 +72,12 @@ class Training:
         """Return the stored checkpoint if it has no rounds left, or else None.
 
         The checkpoint may still need validation or a refit, and its `finished` is then False.
-        One that the user gave with --trained must be finished, and have this run's settings and videos.
+        A checkpoint from --trained is refused unless it is finished, and was trained with this run's
+        settings and videos.
         """
         file = self.folder / CHECKPOINT_FILE
         stored = checkpoints.read_checkpoint(file) if file.exists() else None
-        # Apply this run's settings. They may call for a refit, or for validation again.
+        # Apply this run's settings. A new --refit or --segment may make the checkpoint unfinished.
         stored = stored and stored.with_policy(self.settings.policy, self.recipe.segment)
         if not self.given_folder:
             return stored if stored and not stored.rounds_left else None
@@ -88,7 +89,8 @@ class Training:
         require_same(self.folder, asdict(stored.recipe), asdict(self.recipe))
         for number, site in enumerate(self.sites):
             old, new = stored.sites.get(number, Declaration([], "")), site.declaration
-            # `data` is a hash of the videos. It can be compared only if this release made it.
+            # `data` is a hash of a site's videos. Other releases may decode footage differently, so
+            # the stored hash is compared only if this release made it.
             has_other_counts = old.counts != new.counts
             if has_other_counts or (old.is_from_this_release and old.data != new.data):
                 raise Refusal(
@@ -151,8 +153,8 @@ def centralized_rounds(
     load_adam_state(adam, start.state)
     video_count = sum(len(site.data.validation) for site in sites)
     for loss in train.centralized(pooled, adam, start.rounds_left):
-        # Sites report the validation loss of the weights that a round began with, so do the same here.
-        # Those are the weights of the latest checkpoint.
+        # In federated training, sites report the validation loss of the weights that a round began
+        # with, so do the same here. This round is not saved yet, so the checkpoint holds those weights.
         for site in sites:
             site.global_model.load_state_dict(federation.checkpoint.weights)
         total = sum(site.validation_loss() for site in sites)

@@ -53,7 +53,8 @@ def highest_at(video: Video, logits: ndarray, recipe: Recipe) -> float:
 def rule_columns(model: Tested, segment: int) -> dict[str, ndarray]:
     """Which videos a gate sends under the paper's sensitive rule, and under each rule of screening.
 
-    The paper judges a video by the mean of its windows, and screening by its highest stretch of windows.
+    The paper scores a video by the mean over all its windows. Screening scores it by the highest mean
+    over any `segment` consecutive windows.
     """
     highest = [conformal.highest(gate.log_odds(windows), segment) for windows in model.logits]
     columns = {}
@@ -79,7 +80,8 @@ def vlm_columns(
         as_hybrid = np.array([answer.probabilities[1] for answer in answers])
         columns["if_sent"] = metrics.most_likely(as_hybrid)
     elif has_gate:
-        # In a hybrid, the gate's score is divided among the classes by the VLM's probabilities.
+        # In a hybrid, the gate's score is split among the classes in proportion to the VLM's
+        # probabilities, or equally among the anomalies if there is no answer. The rest goes to normal.
         score = model.rules.score(model.log_odds)
         probabilities[~has_answer, :-1] = 1 / len(classes.anomalies)
         probabilities *= score[:, None]
