@@ -1,7 +1,7 @@
 """Each video is decoded once into a file of uint8 frames, which is then read through a memory map.
 
 The file holds the frames, (N, 64, 64, 3), then a `Trailer` as JSON, then the length of that JSON as 8
-digits. Its name is a hash of the source's file names, sizes and times, and of the decoding code.
+digits. The file's name is a hash of the source's file names, sizes and times, and of the decoding code.
 """
 
 import hashlib
@@ -101,7 +101,7 @@ def verify(file: Path) -> Trailer | None:
             and hashlib.sha256(map_frames(file, trailer.frames).data).hexdigest() == trailer.digest
         ):
             with suppress(OSError):  # the cache may be read-only
-                file.touch()  # tells `prune` in other jobs that it is in use
+                file.touch()  # tells `prune` in other jobs that the file is in use
             return trailer
     return None
 
@@ -118,7 +118,8 @@ def is_current(file: Path) -> bool:
 def prune(folder: Path, wanted: set[Path]) -> None:
     """Delete half-written files, and the frames of footage that was deleted or changed.
 
-    A file that was used in the last day stays: it may belong to a job whose footage this machine cannot see.
+    A file that was used in the last day is kept. It may belong to a job on another machine, whose footage
+    this machine cannot see and would mistake for deleted.
     """
     for file in set(folder.iterdir()) - wanted:
         with suppress(OSError):  # another job may be pruning too

@@ -1,4 +1,7 @@
-"""Finds videos that show the same footage. They count once, or stay together in any split that we make."""
+"""Finds videos that show the same footage.
+
+Redundant copies are dropped. Other such videos are grouped, so that no split that we make separates them.
+"""
 
 import hashlib
 import os
@@ -27,12 +30,13 @@ def content_hash(video: VideoOnDisk) -> str:
 
 
 def drop_copies(videos: list[VideoOnDisk], classes: list[str], note: Note) -> list[VideoOnDisk]:
-    """Identical videos count once, unless the data set gives them different classes, splits or names."""
+    """Keep only one of several identical videos, unless they have different classes, splits or names."""
     sizes = {video.name: size_of(video) for video in videos}
     size_counts = Counter(sizes.values())
     dropped = []
     by_content: dict[str, list[VideoOnDisk]] = {}
-    # The first of several copies stays. So prefer one with a class, then with a split, then a short path.
+    # The first of several copies is kept. So the sort prefers a video that has a class, then a video
+    # that has a split, and then the shorter path.
     for video in sorted(
         videos,
         key=lambda video: (video.label == NO_CLASS, not video.split, len(str(video.source.path))),
@@ -69,7 +73,8 @@ def note_divided_videos(videos: list[VideoOnDisk], note: Note) -> None:
     divided = []
     for video in runs:
         namesake = training.get((video.label, video.stem))
-        # Two videos that merely share a name would both have a first frame.
+        # Two different videos that merely share a name would also share the file name of their first
+        # frame. The two parts of one divided video have no file name in common.
         if (
             video.split == "test"
             and namesake
@@ -96,7 +101,7 @@ def group_into_units(videos: list[VideoOnDisk]) -> list[VideoOnDisk]:
         return unit_of(parent[name]) if name in parent else name
 
     for video in videos:
-        # A common word, such as "video" or "flow", does not identify a clip. Its folder does.
+        # A common stem, such as "video" or "flow", does not identify a clip, so use the folder's name.
         is_common = stem_counts[video.label, video.stem] > 2 and not re.search(r"\d", video.stem)
         clip = video.aliases[0].parent.name if is_common else video.stem
         # `drop_copies` has given the same `unit` to videos with the same content.

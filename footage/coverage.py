@@ -2,7 +2,7 @@
 
 - A gap is time without frames, because the recorder paused or a part of the file is missing.
 - Lost time was filmed, but is damaged, missing or blank. A pause is a gap that is not lost.
-- Unseen time is either of these.
+- Unseen time is time that is in a gap, or is lost.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,10 @@ class Coverage:
     warning: str = ""  # about footage in the file that is not read
 
     def held_until(self, end: float) -> float:
-        """Delay `end` to at least one period after the latest gap, so the frames after it are sampled."""
+        """Return `end`, delayed if necessary until one period after the latest gap.
+
+        Footage that follows a gap then lasts long enough to be sampled at least once.
+        """
         return max(end, self.gaps[-1][1] + self.period) if self.gaps else end
 
     def add_gap(self, start: float, end: float, is_damage: bool) -> None:

@@ -37,14 +37,14 @@ def videos_in(listing: Listing, root: Path, folders: dict[str, list[str]]) -> It
     """The videos of one folder. They get their names later, once all stems are known."""
     relative = listing.folder.relative_to(root)
     label = class_of(relative.as_posix(), folders)
-    # The number of folders between the class's folder and these videos.
+    # How many levels this folder lies below the class's folder: 0 if it is the class's folder itself.
     depth = sum(class_of(parent.as_posix(), folders) is not None for parent in relative.parents)
     below_class = Path(*relative.parts[len(relative.parts) - depth :])
     is_clip_folder = (
         depth > 0 and len(listing.sources) == 1 and not splits.of_folders([relative.name])
     )
     for source in listing.sources:
-        # Frames that have a folder to themselves are named after it.
+        # If a run of images is the only video in its folder, the video is named after the folder.
         aliases = [listing.folder] if is_clip_folder and source.images else []
         yield VideoOnDisk(
             name="",

@@ -58,7 +58,7 @@ class Source:
     def stats(self) -> list[tuple[str, int, int, int]]:
         """Each file's name, size, mtime and ctime, or [] if one of the files cannot be found or reached.
 
-        No program can set ctime, so it reveals any change.
+        A program can set mtime but not ctime, so ctime reveals any change to a file.
         """
         try:
             results = zip(self.images or [self.path.name], map(os.stat, self.files()), strict=True)
@@ -74,7 +74,7 @@ class Listing:
     folder: Path
     sources: list[Source] = field(default_factory=list)
     text_files: list[Path] = field(default_factory=list)  # text and index files
-    passed_over: list[Path] = field(default_factory=list)  # the rest, which a warning counts
+    passed_over: list[Path] = field(default_factory=list)  # the rest, reported in a warning
 
 
 def is_broken_link(path: Path) -> bool:
@@ -140,7 +140,7 @@ def list_folder(folder: Path, files: list[str]) -> Listing:
     taken = set(files)  # the names in use: a source is identified by its path, which must be unique
     for (prefix, ending), run in sorted(regroup_by_time(runs)):
         positions, names = zip(*run, strict=True)
-        # ZoneMinder writes thumbnails, and "analyse" copies, beside its frames.
+        # The recording software ZoneMinder writes thumbnails, and "analyse" copies, beside its frames.
         if are_frames(positions, beside_videos) and not re.search("thumb|analys", ending):
             prefix = prefix or folder.name
             name = next((name for name in (prefix, prefix + ending) if name not in taken), names[0])
@@ -160,9 +160,10 @@ def seconds_in(name: str) -> float:
 
 
 def regroup_by_time(runs: dict[Pattern, Run]) -> list[tuple[Pattern, Run]]:
-    """Sort each run, and join those whose names hold times.
+    """Sort each run, and merge the runs whose file names differ only in a time.
 
-    Grouping by the last number has put 12-00-59.jpg and 12-01-00.jpg into different runs.
+    `list_folder` groups images by what surrounds the last number in their names. So 12-00-59.jpg and
+    12-01-00.jpg arrive here in different runs, although they belong to one video.
     """
     candidates = defaultdict(list)  # the patterns of the runs that may belong together
     for pattern, run in runs.items():
@@ -176,12 +177,14 @@ def regroup_by_time(runs: dict[Pattern, Run]) -> list[tuple[Pattern, Run]]:
         images = (image for pattern in patterns for image in runs[pattern])
         in_order = sorted((seconds_in(name), number, name) for number, name in images)
         times = [seconds for seconds, _, _ in in_order]
-        # If a counter follows the time, times that lie far apart are the names of separate videos.
+        # In a name such as 12-00-00_001.jpg, a counter follows the time. If such times lie far apart,
+        # each time names a separate video, so the runs are not merged.
         if not has_counter or are_frames(times, beside_videos=False):
             for pattern in patterns:
                 del runs[pattern]
             run = [(seconds, name) for seconds, _, name in in_order]
-            # Times with no date may cross midnight. The run then begins after a gap of half a day.
+            # If times with no date cross midnight, sorting puts the frames after midnight first. The
+            # true first frame is then the one that follows a gap of over half a day.
             after_gap = (n for n in range(1, len(run)) if times[n - 1] + DAY / 2 < times[n] < DAY)
             first = next(after_gap, 0)
             timed_runs.append(((prefix, ending), run[first:] + run[:first]))
@@ -203,7 +206,10 @@ def are_frames(positions: Sequence[float], beside_videos: bool) -> bool:
 
 
 def pauses(names: Sequence[str]) -> dict[int, float]:
-    """The seconds of pause before each frame that follows one. Empty unless the names hold times."""
+    """Map the index of each frame that follows a pause to the length of that pause, in seconds.
+
+    The result is empty unless all the names contain times.
+    """
     times = [seconds_in(name) for name in names] if all(map(TIMED_NAME.fullmatch, names)) else []
     # A time of day goes back to 0 at midnight.
     steps = [b - a if b >= a else b - a + DAY for a, b in pairwise(times)]

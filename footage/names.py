@@ -23,7 +23,8 @@ class VideoOnDisk(Labelled):
 
     split: str | None  # "train", "test", or None if the data has no split
     source: Source
-    aliases: list[Path]  # the paths by which a list may name it or its copies, without a suffix
+    # The paths, without a suffix, by which a list of videos may name this video or its copies.
+    aliases: list[Path]
     path_in_class: Path  # its path below its class's folder
 
     @property
@@ -33,7 +34,10 @@ class VideoOnDisk(Labelled):
 
 
 def normalize(name: str) -> str:
-    """Make a name printable, and give its accents the form in which they are typed. macOS stores another."""
+    """Make a name printable, and convert it to Unicode's composed form (NFC).
+
+    Typed names have composed accents, but macOS stores file names with decomposed ones.
+    """
     return printable(unicodedata.normalize("NFC", name).strip())
 
 
@@ -54,7 +58,7 @@ class VideoIndex:
         self.distinctive_folders = set.union(*folders) - set.intersection(*folders)
 
     def find(self, line: str) -> list[VideoOnDisk]:
-        """The video that a line names, in each of its forms, such as a file and a folder of frames.
+        """The video that a line names, once for each form it has on disk, such as a file and its frames.
 
         The result is empty if the line matches no video, or several different ones.
         """
@@ -65,7 +69,7 @@ class VideoIndex:
                 return self.by_name[text]
             path = PurePosixPath(text.replace("\\", "/").lower())
             parts = (path.with_suffix("") if path.suffix[1:] in VIDEOS else path).parts
-            # Drop leading folders until the rest matches, but never one that tells videos apart.
+            # Drop leading folders until the rest matches, but never a folder that distinguishes videos.
             while (
                 parts and parts not in self.by_ending and parts[0] not in self.distinctive_folders
             ):
@@ -76,7 +80,10 @@ class VideoIndex:
         return []
 
     def read_list(self, path: Path) -> dict[str, list[VideoOnDisk]]:
-        """Map each line to the videos that it names. If a heading comes first, only its column is read."""
+        """Map each line of a list to the videos that the line names.
+
+        If one of `HEADINGS` comes before the first video, only the column under that heading is read.
+        """
         text = storage.read_text(path)
         lines = [line for line in text.splitlines() if line.strip(" \t,;") or line in self.by_name]
         before_videos = "\n".join(takewhile(lambda line: not self.find(line), lines))

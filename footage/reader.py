@@ -25,7 +25,8 @@ class Frame(NamedTuple):
     pixels: np.ndarray  # for the CNN: (64, 64, 3) uint8
     start: float
     end: float
-    repeats: int  # the number of those times: more than 1 if the camera is slower than the gate
+    # How many sampling times show this frame. It can exceed 1 if the camera is slower than the gate.
+    repeats: int
 
 
 def with_repeats(frames: Iterator[Frame], fps: float) -> Iterator[Frame]:
@@ -87,7 +88,8 @@ class Reader:
         )
         for (frame, _, gaps_before), (_, until, _) in pairwise(frames):
             check_length(until)
-            # The samples due by this frame's end. Video files round times, so 2 ms are allowed for.
+            # The number of sampling times before this frame's end. Video files round their timestamps,
+            # so the tolerance is 2 ms.
             due = math.ceil((until - 0.002) * self.fps)
             if due > taken:
                 image = to_image(frame)
@@ -104,7 +106,7 @@ class Reader:
         names = self.source.images
         period = 1 / (self.source_fps or self.fps)
         check_length(len(names) * period)
-        # Without leading zeros and the suffix, 01.png and 1.jpg are one name.
+        # Compare the names without leading zeros and suffixes, so that 01.png and 1.jpg are duplicates.
         if len({re.sub(r"(?<![\d.])0+(?=\d)|\.\w+$", "", name) for name in names}) < len(names):
             raise ValueError("two of its frames have the same number")
         pause_before = pauses(names)

@@ -20,19 +20,19 @@ SPLIT_WORD = (
 )
 # The side of the split that each word means. "split" itself means none.
 SIDES = {"train": "train", "test": "test", "eval": "test", "val": "val", "dev": "val"}
-# UCF-Crime's archive has the lists of other tasks too, so these two take precedence.
+# UCF-Crime's archive also has split lists for other tasks. The two lists below take precedence.
 UCF_CRIME_LISTS = ("anomaly_train.txt", "anomaly_test.txt")
 
 
 def of_folders(parts: Sequence[str]) -> str | None:
-    """The side that the deepest of these folders names. The word must be the folder's whole name."""
+    """The side given by the deepest folder in `parts` whose whole name is a word such as "train"."""
     matches = [re.fullmatch(SPLIT_WORD, part.lower()) for part in parts]
     sides = [SIDES[match[1]] for match in matches if match and match[1] in SIDES]
     return sides[-1] if sides else None
 
 
 def side_in(name: str, followed_by: str = "(?![a-z])") -> str:
-    """The side that a word anywhere in a name means, as in UCFCrimeTest or my_train_2.
+    """Find a split word anywhere in `name`, as in UCFCrimeTest or my_train_2, and return its side.
 
     The result is "split" if the word is "split", and "" if the name has no such word.
     """
@@ -42,9 +42,10 @@ def side_in(name: str, followed_by: str = "(?![a-z])") -> str:
 
 
 def naming_both_sides(paths: list[Path]) -> list[Path]:
-    """The paths whose names hold a word such as "train" or "test". Empty unless both sides occur.
+    """The paths whose names contain a word such as "train" or "test".
 
-    A lone "train" may mean something else, as in train_station.
+    The result is empty unless one name means "train" and another means "test" or "val". A lone "train"
+    may mean something else, as in train_station.
     """
     sides = {path: side_in(path.name) for path in paths}
     has_both = "train" in sides.values() and {"test", "val"} & set(sides.values())
@@ -105,7 +106,7 @@ def apply_lists(videos: list[VideoOnDisk], lists: list[Path], note: Note) -> lis
 def check_split(
     videos: list[VideoOnDisk], lists: list[Path], root: Path, note: Note
 ) -> list[VideoOnDisk]:
-    """Refuse an unclear or incomplete split, and use "val" as "test".
+    """Refuse an unclear or incomplete split. If there is no "test" side, use "val" as "test".
 
     In the result, either every video is in train or test, or none is.
     """
@@ -118,7 +119,8 @@ def check_split(
             " call them train and test, or take these words out of their names"
         )
     if None in example_of and (len(example_of) > 1 or lists):
-        # To name the likely cause, try each list's own name, and that name with "train" or "test" put in.
+        # The likely cause is an empty or missing list. The candidates are each list's own name, and
+        # that name with "train" in place of "test" or the reverse. Blame one whose side has no videos.
         names = [
             re.sub("(?<=[Tt])(rain|est)", replacement, file.name)
             for replacement in (r"\1", "rain", "est")

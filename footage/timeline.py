@@ -11,7 +11,9 @@ from .video import Decoder, VideoFile
 
 LOOKAHEAD = 4  # frames that must confirm a jump of the clock
 LONGEST_STEP = 30.0  # the most seconds between two frames of a time-lapse
-LONGEST_PAUSE = 12 * 3600  # a clock that is set back can look like a jump of up to 26 hours
+# A forward jump of this many seconds or more is treated as a change of the clock, not as a pause.
+# Timestamps can wrap around, so a clock that is set back can look like a forward jump of up to 26 hours.
+LONGEST_PAUSE = 12 * 3600
 
 
 def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, float, float]]:
@@ -34,12 +36,12 @@ def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, flo
         usual = min(median(recent_steps), LONGEST_STEP)
         longest = max(1.0, 5 * usual)  # a longer step is a pause, or a jump of the clock
         step = usual if timestamp is None else timestamp - clock
-        # How far each of the next frames lies ahead of the latest one.
+        # The seconds from the last frame that was yielded to each of the frames in `upcoming`.
         ahead = [later - clock for later, _ in upcoming if later is not None]
         is_time_lapse = 0 < step <= LONGEST_STEP and ahead and abs(ahead[0] - 2 * step) < step / 4
         nearby = longest + LOOKAHEAD * usual
         is_out_of_order = -1 <= step <= 0 and max(ahead, default=1) > 0
-        # This frame is far from the latest one, but a later frame is near it again.
+        # This frame's timestamp is far from `clock`, but an upcoming frame's is near `clock` again.
         is_wrong_timestamp = abs(step) > nearby and any(0 < lead <= nearby for lead in ahead)
         if 0 < step <= longest or is_time_lapse:
             recent_steps.append(max(step, 0.001))
@@ -49,7 +51,7 @@ def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, flo
             step = usual
         elif 0 < step < LONGEST_PAUSE:  # the recorder paused, unless the file is damaged here
             is_damage = any(0 < damaged - clock < step + 0.01 for damaged in decoder.damaged_at)
-            # A slow camera's frame before the pause must last long enough to be sampled.
+            # If the camera is slow, the frame before the pause must last long enough to be sampled.
             duration = max(usual, min(recent_steps[-1], coverage.period))
             coverage.add_gap(now + duration, now + step, is_damage)
         else:  # the clock was set, or has stopped
@@ -70,7 +72,8 @@ def timed_frames(file: VideoFile, decoder: Decoder, coverage: Coverage) -> Timed
         if frame is not None:
             yield frame, start
     yield None, coverage.held_until(end)
-    # A cover picture or a still is a track with only one packet.
+    # A cover picture or a still is also a video track, but has only one packet. So more packets than
+    # tracks mean that another track holds real footage.
     if decoder.other_video_packets > len(decoder.container.streams.video):
         coverage.warning = "it has a second video track, which is not read: give each its own file"
     unread_seconds = (end - coverage.gap_seconds) * decoder.unread_share(file)

@@ -104,7 +104,7 @@ class Decoder:
 
     def __init__(self, container: Any, threads: int = 1) -> None:
         self.container, self.stream = container, main_track(container)
-        # With more than 4 threads, damage at the very end of a file would cost more frames.
+        # With more than 4 threads, more frames would be lost if the very end of a file is damaged.
         self.stream.thread_count = min(threads, 4)
         self.format = container.format.name.split(",")[0]
         self.padding = 8192 if self.format == "asf" else 4096  # bytes that may follow a packet
@@ -117,7 +117,7 @@ class Decoder:
         self.damaged_at: list[float] = []  # timestamps of packets that fail, or follow bad bytes
 
     def declared_length(self) -> float:
-        """The seconds that the file's header gives, or 0 for a format that only guesses them."""
+        """The length in seconds from the file's header, or 0 for a format whose length is a guess."""
         # A count of 2**30 or more is a placeholder, which the recorder never filled in.
         if self.format == "avi" and self.stream.frames < 2**30:
             return float(self.stream.frames * self.stream.time_base)
@@ -125,7 +125,8 @@ class Decoder:
             return 0.0
         start = (self.container.start_time or 0) / 1e6
         duration = (self.container.duration or 0) / 1e6
-        return duration - start if duration > start else duration  # some include the start time
+        # In some files, the duration includes the start time.
+        return duration - start if duration > start else duration
 
     def all_packets(self) -> Iterator[Any]:
         """Yield the packets of all tracks, for as long as the file can be parsed."""
@@ -142,7 +143,8 @@ class Decoder:
     def main_packets(self) -> Iterator[tuple[float, Any]]:
         expected = 0.0  # the position at which the next packet should begin, at the latest
         for packet in self.all_packets():
-            # In an mp4, a corrupt packet marks a truncated file. Decoding it would lose earlier frames.
+            # In an mp4, a corrupt packet marks a truncated file. Stop here, since decoding that packet
+            # would lose earlier frames.
             if packet.is_corrupt and self.format == "mov":
                 return
             timestamp = float(max(packet.dts or 0, packet.pts or 0) * packet.time_base)
@@ -151,11 +153,12 @@ class Decoder:
             self.bytes_read += packet.size
             self.packets += 1
             self.position = max(self.position, (packet.pos or self.position) + packet.size)
-            # Look for bytes that were skipped. In AVI that is normal, since empty packets fill pauses.
+            # Skipped bytes between two packets are a sign of damage. In AVI they are normal, since AVI
+            # fills pauses with empty packets.
             if packet.pos and self.format != "avi":
                 if 0 < expected < packet.pos:  # FFmpeg has skipped bytes that it could not parse
                     self.damaged_at.append(timestamp)
-                # The container's own headers add up to a tenth to a packet's size.
+                # The container's own headers make a packet up to 10% larger in the file.
                 expected = max(expected, packet.pos + 1.1 * packet.size + self.padding)
             if packet.stream is self.stream:
                 yield timestamp, packet
@@ -163,7 +166,7 @@ class Decoder:
                 self.other_video_packets += 1
 
     def __iter__(self) -> Iterator[tuple[float | None, Any]]:
-        # A last packet of None makes the decoder give up the frames that it still holds.
+        # A last packet of None flushes the decoder, which then returns the frames that it still holds.
         for timestamp, packet in chain(self.main_packets(), [(0.0, None)]):
             if packet and not self.stream.codec_context.is_open:
                 # Threads decode fastest if they can share the slices of one frame.
@@ -189,7 +192,8 @@ class Decoder:
         """The length that the file declares, minus the length that was read."""
         seconds_read = self.latest_timestamp - (self.container.start_time or 0) / 1e6
         size = self.container.size
-        # An AVI may declare too many frames and still be whole, so other signs decide.
+        # An AVI may declare too many frames and still be complete. So it counts as complete if most of
+        # its bytes were read, and the file is as long as its header says.
         if self.format == "avi":
             overhead = 64 * self.stream.frames + 16384  # bytes of index and of headers
             is_mostly_read = self.bytes_read + overhead >= 0.75 * size
@@ -197,12 +201,12 @@ class Decoder:
             # if the file is shorter than its header says.
             if is_mostly_read and self.stream.duration == self.stream.frames:
                 return 0.0
-        # FFmpeg drops the duration of an ASF file that is cut, but its header has the full size.
+        # FFmpeg gives no duration for a truncated ASF file, but the file's header has the full size.
         if self.format == "asf" and not self.container.duration:
             file.seek(0)
             properties = file.read(4096).partition(ASF_FILE_PROPERTIES)[2]
             full_size = int.from_bytes(properties[24:32], "little")
-            return seconds_read * (full_size / size - 1)  # at the same bytes a second
+            return seconds_read * (full_size / size - 1)  # assumes a constant bit rate
         return self.declared_length() - seconds_read
 
 

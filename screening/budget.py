@@ -20,7 +20,7 @@ class Picture(NamedTuple):
 class PictureBudget:
     """Keeps each event's JPEGs in a scratch file, at two qualities.
 
-    The choice among them waits until the video's end, when the number of events is known.
+    The JPEGs to send are chosen only at the video's end, when the number of events is known.
     """
 
     def __init__(self, scratch: IO[bytes], policy: Policy) -> None:
@@ -36,7 +36,7 @@ class PictureBudget:
                 self.scratch.write(jpeg)
 
     def within(self, max_bytes: int) -> list[list[Picture]]:
-        """Each event's pictures: the best choice that fits, or else the smallest."""
+        """Each event's pictures: the first of `choices` within `max_bytes`, or else the smallest."""
         for events in self.choices():
             if sum(picture.size for pictures in events for picture in pictures) <= max_bytes:
                 break

@@ -1,7 +1,7 @@
 """An event on disk: events/<name>/ holds its JPEGs, and events/<name>.json the VLM's answer.
 
-The name is a hash of the JPEGs. So the same pictures are sent once, wherever their video has moved,
-and other pictures are another event. After sending, the folder is the record of what left the site.
+The name is a hash of the JPEGs. So the same pictures are sent only once, even if their video has moved,
+and different pictures make a different event. After sending, the folder records what left the site.
 """
 
 import hashlib
@@ -57,12 +57,15 @@ class EventStore:
         storage.write(self.folder / f"{name}.json", json.dumps(answer), private=True)
 
     def save_pictures(self, jpegs: list[bytes]) -> list[str]:
-        """Store an event, unless it has been answered. Returns its pictures' paths, relative to --out."""
+        """Store an event's pictures, unless the VLM has already answered for that event.
+
+        Returns the pictures' paths, relative to --out.
+        """
         name = storage.fingerprint([hashlib.sha256(jpeg).hexdigest() for jpeg in jpegs])
         pictures = [f"events/{name}/{number:02}.jpg" for number in range(len(jpegs))]
         if not self.answer(name):
             self.folder.mkdir(mode=0o700, exist_ok=True)
-            (self.folder / f"{name}.json").touch(mode=0o600)  # for is_event_folder
+            (self.folder / f"{name}.json").touch(mode=0o600)  # is_event_folder looks for it
             (self.folder / name).mkdir(mode=0o700, exist_ok=True)
             for picture, jpeg in zip(pictures, jpegs, strict=True):
                 storage.write(self.out / picture, jpeg, private=True)

@@ -49,7 +49,7 @@ class Event:
 class Verdict:
     score: float = math.nan  # the paper's score, from the mean of all windows; only for information
     highest: float = 0.0  # the score of the highest stretch, which decides whether to send
-    # (start, end, score). Unlike `highest`, these scores get no help from `rescore_if_dark`.
+    # Each window's (start, end, score). Unlike `highest`, these scores are from before `rescore_if_dark`.
     windows: list[tuple[float, float, float]] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     doubt: str = ""  # why much of the recording could not be seen, if that is so
@@ -109,8 +109,9 @@ class Gate:
 
     def scored_windows(self, reader: Reader, verdict: Verdict) -> Iterator[Window]:
         """Score each window. Also add the scores to the verdict, and record blank frames as lost."""
-        # A camera may be slower than the gate's --fps. A gate that sees pixels then gets each frame
-        # several times, as in training. For a gate that sees motion, repeats would hide it.
+        # A camera may be slower than the gate's --fps. A gate whose input is pixels then gets each frame
+        # several times, as in training. With --motion, the input is the changes between frames. Repeated
+        # frames would hide the motion, so they are merged.
         if self.recipe.motion:
             all_frames = preprocess.without_repeats(reader.frames())
         else:
@@ -131,14 +132,14 @@ class Gate:
                 yield window if all_blank else self.rescore_if_dark(window, clip)
 
     def rescore_if_dark(self, window: Window, clip: np.ndarray) -> Window:
-        """A clip with little contrast is scored again with more, and the higher score counts."""
+        """Score a low-contrast clip again with its contrast boosted, and keep the higher score."""
         if preprocess.contrast(clip) >= preprocess.LOW_CONTRAST:
             return window
         (boosted,) = self.log_odds([preprocess.boost_contrast(clip)])
         return window._replace(log_odds=max(window.log_odds, boosted))
 
     def frames_by_window(self, frames: Iterator[Frame]) -> Iterator[list[Frame]]:
-        """Yield a list for each window, which ends with the window's own frames.
+        """Yield one list of frames for each window. The window's own frames are at the end of the list.
 
         The paper's windows are 39 frames long and begin 40 apart. The frame between two windows comes
         first in the next list, so that it is still checked for being blank.

@@ -27,17 +27,18 @@ def read_lines(path: Path) -> Iterator[Line]:
                 subject_and_outcome(line)  # fails if a field is missing
                 yield line
             except (ValueError, LookupError, TypeError):
-                # A crash cut it short, so the step that it announces was not taken.
+                # A crash truncated the line, so the step that the line announces was never taken.
                 say(f"line {number} of {path} is damaged, and is skipped")
 
 
 def subject_and_outcome(line: Line) -> tuple[int, int]:
-    """What the line is about (usually a video), and what it says of that. Both are hashed, to save memory.
+    """The line's subject (usually a video), and the outcome that the line reports for that subject.
 
-    `Log` remembers only the latest outcome of each subject.
+    `Log` remembers only the latest outcome of each subject. The two are hashed to save memory.
     """
     if line["status"] in ("pending", "classified") or "gate" not in line:
-        # The outbox wrote this line. Its status is part of the subject, so no other status replaces it.
+        # The outbox wrote this line. The status is made part of the subject, so that `Log` still
+        # remembers this line after a later one gives the same video another status.
         return hash((line["video"], line["stamp"], line["status"])), 0
     # A "kept" verdict holds only for its release of FedGate, since another may read footage differently.
     release = line.get("release") if line["status"] == "kept" else None
@@ -51,7 +52,7 @@ class Log:
         self.outcomes = dict(map(subject_and_outcome, read_lines(path)))
 
     def has(self, line: Line) -> bool:
-        """Whether the log already says this, and no later line has replaced it."""
+        """Whether the latest outcome that the log has for the subject of `line` is the one in `line`."""
         return subject_and_outcome(line) in self.outcomes.items()
 
     def add(self, line: Line) -> None:

@@ -1,7 +1,8 @@
 """Sends the pictures of events to the server. No other code lets pictures leave a site.
 
-Until all its events are answered, a flagged video has a record in outbox/: a copy of its "pending"
-line. So its events are sent even if the log is rotated, or the recorder deletes the video.
+A flagged video has a record in outbox/ until the VLM has answered for all its events. The record is a
+copy of the video's "pending" line in the log. So the events are sent even if the log is rotated, or the
+recorder deletes the video.
 """
 
 import hashlib
@@ -23,9 +24,12 @@ from ..runtime.terminal import say
 from .events import EventStore, answer_in, describe_event, name_of
 from .log import Line, Log
 
-# These two statuses concern one request. Any other means that the server cannot be used at present.
+# The two gRPC statuses below mean that only one request went wrong. Any other error status means that
+# the server cannot be used at present.
 REFUSED, FAILED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.ABORTED
-MAX_REFUSALS = 4  # a run then gives up on the event, since each try sends its pictures again
+# A run gives up on an event that the server refuses, once this many attempts have failed. There is a
+# limit because each attempt sends the event's pictures again.
+MAX_REFUSALS = 4
 COMMON_FIELDS = ("video", "stamp", "score", "bytes_sent", "doubt")  # repeated on each step's line
 
 
@@ -58,8 +62,8 @@ class Outbox:
         try:
             self.log.add(record)
         finally:
-            # Even if the log is full, since the video may be gone before it is screened again.
-            # `send` still sends nothing until it can log that.
+            # Queue the record even if logging fails on a full disk, since the video may be deleted before
+            # it is screened again. No picture leaves unlogged: `send` logs each attempt before making it.
             self.pending[record_name(record)] = record
 
     def log_step(self, record: Line, status: str, **fields: object) -> None:
@@ -83,13 +87,13 @@ class Outbox:
                     del self.pending[name]
 
     def log_result(self, record: Line, normal_class: str) -> None:
-        """Write a video's last line, once nothing of it is left to send."""
+        """Write a video's last log line, once the video has no events left to send."""
         events = record["segments"]
         fields = {name: record.get(name) for name in ("segments", "unseen", "threshold")}
         if not all(map(answer_in, events)):
             error = "an event's pictures are gone: screen the video again"
             return self.log_step(record, "error", error=error, **fields)
-        # With --vlm-clears, the VLM may call one event normal and not another.
+        # --vlm-clears lets the VLM answer "normal", so a video may have normal and anomalous events.
         # The video gets the answer of its highest-scoring anomalous event, if it has one.
         worst = max(events, key=lambda event: (event["predicted"] != normal_class, event["score"]))
         self.log_step(record, "classified", **fields, **answer_in(worst))

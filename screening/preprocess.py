@@ -12,12 +12,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..footage.reader import Frame
 
 CODEC_NOISE = 6  # grey levels by which compression may change a repeated frame
-LONGEST_REPEAT = 10.0  # seconds. A frame that stays for longer is taken for a still scene.
-MIN_DETAIL = 0.7  # grey levels. Even a scene at a tenth of its daylight brightness has more.
-BACKGROUND_BLOCKS = 217  # of 256. The rest may hold a clock, a camera's name, or "no signal".
+LONGEST_REPEAT = 10.0  # seconds. A frame that repeats for longer is treated as a still scene.
+# A frame whose `detail` is below this many grey levels may be blank. A real scene has more detail, even
+# at a tenth of its daylight brightness.
+MIN_DETAIL = 0.7
+# How many of the 256 blocks `detail` uses. The rest may show a clock, a camera's name, or "no signal".
+BACKGROUND_BLOCKS = 217
 MIN_MOVEMENT = 6.0  # grey levels. A block that changes by more shows movement.
-LOW_CONTRAST = 90  # a clip with less is also scored with its contrast boosted
-NORMAL_CONTRAST = 135  # what it is boosted to
+LOW_CONTRAST = 90  # a clip with less contrast than this is also scored with its contrast boosted
+NORMAL_CONTRAST = 135  # the contrast that such a clip is boosted to
 MAX_GAIN = 16
 
 BLOCK_MEANS = np.kron(np.eye(16), np.full(4, 0.25)).astype(np.float32)  # (16, 64)
@@ -43,7 +46,10 @@ def without_repeats(frames: Iterator[Frame]) -> Iterator[Frame]:
 
 
 def is_repeat(frame: ndarray, original: ndarray) -> bool:  # each (64, 64, 3) uint8
-    """Whether the frames differ only by noise. Dark footage is allowed less, since its movement is faint."""
+    """Whether the frames differ only by noise.
+
+    The tolerance is lower for dark footage, since real movement changes its pixels only a little.
+    """
     change = abs(frame - original.astype(np.int16)).max()
     return change <= CODEC_NOISE and change <= max(1, contrast(original[None]) / 10)
 
@@ -62,12 +68,12 @@ def blank_frames(clip: ndarray) -> ndarray:  # (T, 64, 64, 3) uint8 -> (T,) bool
     red, green, blue = np.moveaxis(clip, -1, 0)
     brightness = np.maximum(np.maximum(red, green), blue).astype(np.float32)  # light of any colour
     blocks = BLOCK_MEANS @ brightness @ BLOCK_MEANS.T  # (T, 16, 16); averages sensor noise away
-    # A frame with many edges is not blank. That settles most real frames, without the slow fit.
+    # A frame with many edges is not blank. Most real frames have many, and skip the slow fit in `detail`.
     is_edge = abs(np.diff(blocks, 2)) > 4 * MIN_DETAIL
     for t in np.flatnonzero(is_edge.mean(axis=(1, 2)) < 0.4):
         is_blank[t] = detail(blocks[t]) < MIN_DETAIL
-    # If something moves between two blank frames, as when someone passes a bare wall, no frame is blank.
-    # The top and bottom rows may hold a clock, so they are skipped.
+    # If something moves between two frames that look blank, as when someone passes a bare wall, then no
+    # frame of the clip counts as blank. The top and bottom rows may show a clock, so they are skipped.
     for t in np.flatnonzero(is_blank[:-1] & is_blank[1:]):
         change = blocks[t + 1, 2:-2] - blocks[t, 2:-2]
         if abs(change - np.median(change)).max() > MIN_MOVEMENT:
@@ -91,7 +97,8 @@ def boost_contrast(clip: ndarray) -> ndarray:  # (T, 64, 64, 3) uint8
     variance = np.pad(grey.var(0)[..., 0], 1, mode="edge")  # of each pixel, over time
     variance = sliding_window_view(variance, (3, 3)).mean((2, 3))[..., None]  # (64, 64, 1)
     noise = np.quantile(variance, 0.25)  # in the calmest quarter of the frame, only noise varies
-    # Keep a pixel's changes only as far as its variance exceeds three times that of the noise.
+    # Scale each pixel's changes by the share of its variance that lies above 3 * `noise`. A pixel whose
+    # variance is below that level becomes constant.
     movement = (grey - background) * np.clip(1 - 3 * noise / (variance + 1e-6), 0, 1)
     gain = NORMAL_CONTRAST / max(contrast(grey), NORMAL_CONTRAST / MAX_GAIN)
     boosted = 120 + gain * (background + movement - background.mean())

@@ -14,7 +14,7 @@ MAX_SHOWN = 200  # the most events, and the most errors, in report.md. events.cs
 
 
 def position(line: Line, number: int) -> str:
-    """Identifies an event in the lines of earlier releases, which do not always give its name."""
+    """A key for a video's event with this number. Logs of earlier releases may lack the event's name."""
     return f"{line['video']} {line['stamp']} {number}"
 
 
@@ -22,7 +22,7 @@ def read_events(log: Path) -> tuple[list[LoggedEvent], dict[str, Line]]:
     """Return the log's distinct events, newest first, and the last line of each video."""
     events: dict[str, LoggedEvent] = {}  # by name
     name_at: dict[str, str] = {}  # by position
-    steps = []  # the lines about sending one event, each with the bytes that it sent
+    steps = []  # (line, bytes sent in that step), for each line about sending one event
     bytes_so_far: Counter[tuple] = Counter()
     last_lines = {}
     for line in read_lines(log):
@@ -41,7 +41,7 @@ def read_events(log: Path) -> tuple[list[LoggedEvent], dict[str, Line]]:
     for line, size in steps:
         place = position(line, line["segment"])
         name = line.get("event") or name_at.get(place, place)
-        # If the log was rotated, this step may be all that it has of the event.
+        # If the log was rotated, this step may be the only line about the event that remains.
         event = events.setdefault(name, {"time": line["time"], "video": line["video"]})
         if "answer" in line:
             event["predicted"] = line["answer"]
@@ -49,7 +49,8 @@ def read_events(log: Path) -> tuple[list[LoggedEvent], dict[str, Line]]:
             event["frames_sent"] = event.get("frames_sent", 0) + len(line["sha256"])
             event["bytes_sent"] = event.get("bytes_sent", 0) + size
 
-    # Releases 0.1 and 0.2 logged unsent events without pictures. Drop any that were logged again with them.
+    # Releases 0.1 and 0.2 logged unsent events without pictures. Drop such an entry if the same event
+    # was logged again with pictures.
     starts = {(event["video"], event["start"]) for event in events.values() if "pictures" in event}
     distinct = [
         {"frames_sent": 0, "bytes_sent": 0, "class": event.get("predicted", "")} | event

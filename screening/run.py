@@ -86,7 +86,8 @@ class Screener:
     def cached_status(self, recording: Recording) -> str:
         """The status of an earlier verdict that can be reused, or "" if there is none."""
         key = self.log_key(recording)
-        # Releases before 0.3 left the file's ctime out of the stamp. Look for their verdicts too.
+        # The stamp is a hash of the files' names, sizes and times. Releases before 0.3 left ctime out of
+        # it, so look for verdicts with that stamp too.
         legacy_stamp = storage.fingerprint([stat[:3] for stat in recording.stats])
         for line in (key, key | {"stamp": legacy_stamp}):
             record = self.outbox and self.outbox.pending.get(record_name(line))
@@ -100,7 +101,7 @@ class Screener:
         return next((status for status in statuses if self.log.has(key | {"status": status})), "")
 
     def screen_if_needed(self, recording: Recording) -> None:
-        recording.due_at = time.monotonic() + RETRY_SECONDS  # it is retried then, if this try fails
+        recording.due_at = time.monotonic() + RETRY_SECONDS  # when to retry, if this attempt fails
         reader = self.gate.reader(recording.source, self.source_fps, recording.stats)
         if not self.cached_status(recording):
             self.log_verdict(recording, self.screen(reader, recording.size), reader)
@@ -126,7 +127,8 @@ class Screener:
         line = self.log_key(recording) | {"score": verdict.highest, "bytes_sent": 0}
         line |= {"segments": events, "unseen": verdict.unseen, "doubt": verdict.doubt}
         if reader.coverage.is_machine_fault:
-            # Only a part was read. Change the stamp, so that this verdict is not reused for the whole.
+            # Only a part of the recording was read. Change the stamp, so that this verdict is not reused
+            # as the verdict on the whole recording.
             line["stamp"] = storage.fingerprint(recording.stats, len(verdict.windows))
         if not events:
             line |= {"status": "kept", "predicted": self.normal_class}
@@ -173,7 +175,7 @@ class Screener:
             next_scan = time.monotonic() + pause
             try:
                 if time.monotonic() > next_cleanup:
-                    # Clean up after each hundredth of --keep-days, and at least once an hour.
+                    # The interval between clean-ups is 1% of --keep-days, and at most an hour.
                     interval = min(self.options.keep_days * DAY / 100, 3600)
                     next_cleanup = time.monotonic() + interval
                     delete_old_pictures(self.options)
@@ -231,7 +233,7 @@ def run(paths: list[str], options: Options, source_fps: float | None = None) -> 
     connection = None if options.model else wire.Connection(options)
     stop = threading.Event()
     with storage.exclusive(options.out, subfolders=["outbox", "events"]):
-        delete_old_pictures(options)  # first of all, since anything else may fail on a full disk
+        delete_old_pictures(options)  # free space first: later steps may fail on a full disk
         try:
             screener = Screener(options, connection, source_fps)
             if connection:

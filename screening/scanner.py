@@ -20,9 +20,11 @@ WARN_AFTER = 120  # seconds for which a file may keep changing, before the user 
 class Recording:
     source: Source
     stats: list[tuple[str, int, int, int]]  # from Source.stats()
-    due_at: float  # the time.monotonic() at which --settle has passed, or a retry is allowed
+    # The time.monotonic() from which the recording may be screened: when it has stayed unchanged for
+    # --settle seconds, or when a retry is allowed.
+    due_at: float
     warn_at: float  # when to say that it is still being written
-    # The first file's inode, and a checksum of its end, identify the recording if it is renamed.
+    # The first file's inode, and a checksum of its last 4 KB, identify the recording after a rename.
     inode: int = 0
     checksum: int = 0
     screened_by: str = ""  # the id of the latest gate that screened it, if any
@@ -49,7 +51,7 @@ def checksum_before(source: Source, end: int) -> int:
 def is_lost(old: Recording, new: Recording | None) -> bool:
     """Whether `old` was deleted or overwritten, and not merely renamed or grown.
 
-    `new` is the recording that now has its inode, if there is one.
+    `new` is the recording that now has the inode of `old`, if there is one.
     """
     if not old.size:
         return False
@@ -90,7 +92,8 @@ class Scanner:
         now = time.monotonic()
         before, self.recordings = self.recordings, {}
         unread = {path: old for path, old in before.items() if not old.screened_by}
-        # Keep each unread file that still exists, even if a link has since been pointed away from it.
+        # Keep each unread recording whose files still exist. The scan may no longer find it, if a
+        # watched link now points to another folder.
         sources = {
             path: old.source
             for path, old in unread.items()

@@ -17,7 +17,8 @@ def migrate_outbox(store: EventStore) -> None:
     legacy_files = list(outbox.glob(f"{storage.FINGERPRINT_PATTERN}-[0-9]*.frames"))
     if not legacy_files:
         return
-    # 0.1 wrote no records, and 0.2 wrote answers only to the log. So the log must be replayed.
+    # Release 0.1 wrote no outbox records, and release 0.2 wrote the VLM's answers only to the log. So
+    # the records are rebuilt by replaying the log.
     pending = read_records(store.out)
     for line in read_lines(store.out / "decisions.jsonl"):
         name = record_name(line)
