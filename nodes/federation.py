@@ -43,7 +43,7 @@ class Federation:
     checkpoint: Checkpoint  # the latest
     checkpoint_file: Path
     sites: RemoteSites | LocalSites
-    model: nn.Module  # tells --refit which layer is the last
+    model: nn.Module  # used only to find the name of the last layer, for --refit
     # The validation loss of the weights that were last sent to the sites. `ask_sites` sets it from their
     # replies. In a centralized training, `centralized_rounds` sets it.
     validation_loss: float = math.nan
@@ -69,7 +69,10 @@ class Federation:
     def ask_sites(
         self, task: pb.Task, weights: Weights, expected: Weights
     ) -> dict[int, CheckedReply]:
-        """Send the task with these weights. Each reply must hold tensors like `expected`."""
+        """Send the task with these weights. Return the replies, by site number.
+
+        The tensors in each reply must have the same names, shapes and types as those in `expected`.
+        """
         task.weights = packed = wire.pack(weights)
         # The id is the title and a checksum of the weights (of every 97th byte, for speed). A restarted
         # server therefore gives the task the same id, and a site's finished work still counts.
@@ -121,13 +124,17 @@ class Federation:
             self.checkpoint = replace(last, refitted=refit.fit(sums, layer))
         self.validate()
         say(f"after round {last.recipe.rounds}: validation loss {self.validation_loss:.3f}")
-        # Drop any final loss that an earlier call stored, and add the new one.
+        # The list holds one loss for each round, and then a final one. If `finish` has run before, the
+        # list already has a final loss, so replace it.
         losses = [*last.validation_losses[: last.recipe.rounds], self.validation_loss]
         self.checkpoint = replace(self.checkpoint, validation_losses=losses)
         self.checkpoint.write(self.checkpoint_file)
 
     def validate(self) -> None:
-        """Add the validation scores of the sites that reply. A video at two sites counts once."""
+        """Ask the sites for their validation scores, and add the scores to the checkpoint.
+
+        A video that two sites hold counts once.
+        """
         last = self.checkpoint
         task = pb.Task(job=pb.Task.VALIDATE, title="validation")
         replies = self.ask_sites(task, last.weights, expected={})

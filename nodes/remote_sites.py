@@ -28,7 +28,7 @@ class CheckedReply(NamedTuple):
 
 
 def check_reply(site: int, task: pb.Task, reply: pb.Reply, expected: Weights) -> CheckedReply:
-    """Unpack a reply. Refuse it if its tensors differ in form from `expected`, or are not finite."""
+    """Unpack a reply. Its tensors must be finite, and match `expected` in name, shape and type."""
 
     def refusal(problem: str) -> Refusal:
         return Refusal(f"{task.title}: the reply of site-{site} has {problem}")
@@ -72,9 +72,10 @@ class RemoteSites:
         # Waiting for the sites.
         self.status = ""  # the printed line that says which sites the server is waiting for
         self.last_wait = 0.0  # how long the previous wait took, in seconds
-        self.while_waiting: Callable[[], None] = lambda: None  # may end a wait by raising
+        # Called repeatedly during a wait. It may raise an exception to end the wait.
+        self.while_waiting: Callable[[], None] = lambda: None
 
-    # The main thread calls these.
+    # The main thread calls the methods below.
 
     def wait_until_joined(self) -> None:
         with self.changed:
@@ -86,7 +87,7 @@ class RemoteSites:
             self.has_begun = True
 
     def ask(self, task: pb.Task, expected: Weights) -> dict[int, CheckedReply]:
-        """Post the task, and return the sites' replies in the order of their numbers."""
+        """Post the task, and return the sites' replies, sorted by site number."""
         with self.changed:
             task.counts[:] = total_counts(self.declared)
             self.task, self.expected, self.replies = task, expected, {}
@@ -98,7 +99,8 @@ class RemoteSites:
     def wait_for_sites(self, present: Collection[int], title: str) -> None:
         """Block until every site is in `present`, a collection that gRPC's threads add to meanwhile.
 
-        After --round-timeout, --min-clients sites are enough. `title` begins each printed line.
+        Once --round-timeout seconds have passed, stop waiting if at least --min-clients sites are
+        present. `title` begins each printed line.
         """
         started = time.monotonic()
         timeout = self.options.round_timeout or math.inf
@@ -129,26 +131,27 @@ class RemoteSites:
         self.last_wait = time.monotonic() - started
 
     def have_normal_and_anomalous(self, sites: Collection[int]) -> bool:
-        """Whether these sites together have both kinds of training video, as every round needs."""
+        """Whether these sites together have normal and anomalous training videos. A round needs both."""
         counts = total_counts({site: self.declared[site] for site in sites})
         return 0 < counts[-1] < sum(counts)  # the last class is the normal one
 
     def is_connected(self, site: int) -> bool:
         return time.monotonic() < self.last_heartbeat[site] + wire.HEARTBEAT_TIMEOUT
 
-    # gRPC's threads call these, for the sites.
+    # gRPC's threads call the methods below, to handle the sites' requests.
 
     def next_task(self, site: int, reply: pb.Reply) -> pb.Task:
         """Return the task that the site has not yet done, if there is one.
 
-        A site calls this again and again. `reply.join` says who it is. If it has just finished a task,
-        `reply.task` is that task's id, and the other fields hold the result.
+        Each site polls this method. `reply.join` describes the site's process and its data. If the site
+        has just finished a task, `reply.task` is that task's id, and the other fields hold the result.
         """
         if self.process_ids.get(site) != reply.join.process and not self.admit(site, reply.join):
             time.sleep(1)  # before the site asks again
             return pb.Task(title="waiting to see whether the last process with this key has ended")
         with self.changed:
-            # After a restart, the server needs a moment to post the interrupted task again.
+            # A server that has just restarted needs a moment to post the interrupted task again. Wait for
+            # that task, or the site's reply to it would be discarded.
             if reply.task:
                 self.changed.wait_for(lambda: self.task.id, timeout=1)
             task, expected, replies = self.task, self.expected, self.replies
@@ -171,7 +174,7 @@ class RemoteSites:
         return bool(self.task.id) and site not in self.replies
 
     def admit(self, site: int, join: pb.Join) -> bool:
-        """Let a new process act as this site. Returns False if it must wait and ask again."""
+        """Let a new process act as this site. Return False if the process must wait and ask again."""
         videos = sum(join.counts)
         classes = len(self.recipe.outputs)
         if len(join.counts) != classes or not 1 <= videos <= wire.MAX_VIDEOS:
@@ -184,7 +187,8 @@ class RemoteSites:
         declaration = Declaration(list(join.counts), join.data[:64], anomalies)
         with self.changed:
             stored = self.declared.get(site, declaration)
-            # Older releases hashed videos differently, so what they stored cannot be compared.
+            # Another release may hash the same videos differently, so a declaration that it stored
+            # cannot be compared with the new one.
             if self.has_begun and stored.is_from_this_release and stored != declaration:
                 raise Refusal(
                     "its data has changed since it joined: restore it, or use another --out"
@@ -203,7 +207,7 @@ class RemoteSites:
             self.process_ids[site] = join.process
             self.last_heartbeat[site] = time.monotonic()
             self.declared[site] = declaration
-            # If the site joins in the middle of a round, its videos are counted at once.
+            # The site may be joining in the middle of a round, so update the current task's class counts.
             self.task.counts[:] = total_counts(self.declared)
             say(f"site-{site} joined with {videos} training videos")
             self.changed.notify_all()

@@ -18,7 +18,7 @@ from .federation import Federation
 from .remote_sites import RemoteSites
 from .service import Service
 
-# A training that has begun may still change these settings, since its weights do not depend on them.
+# The user may change these settings after training has begun, since the rounds do not depend on them.
 CHANGEABLE = ["segment", *(field.name for field in fields(Policy))]
 
 
@@ -65,8 +65,8 @@ class Server:
     def serve(self) -> None:
         """Write the model, and serve it until the process is stopped.
 
-        If a site missed a gate's validation, it is asked for its scores when it comes back. The loop then
-        chooses the thresholds again, and rewrites the model.
+        A site may have been offline while a gate was validated. When that site reconnects, it is asked
+        for its validation scores. The loop then chooses the thresholds again, and rewrites the model.
         """
         while True:
             checkpoint = self.federation.checkpoint

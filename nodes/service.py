@@ -18,7 +18,7 @@ from ..runtime.terminal import say
 from ..runtime.weights_file import gate_id
 from .remote_sites import RemoteSites
 
-STATUS = {  # how a site is told of each kind of failure
+STATUS = {  # the gRPC status that a site receives for each kind of VLM failure
     Kind.TRANSIENT: StatusCode.ABORTED,
     Kind.REQUEST: StatusCode.INVALID_ARGUMENT,
     Kind.SETUP: StatusCode.UNAVAILABLE,
@@ -35,7 +35,7 @@ class Service(rpc.FedGateServicer):
         if backend:
             offered = ", ".join(vlm.hybrid_offer(policy))
             say(f"the VLM is {backend.model}. It chooses among {offered}; --classes names others")
-            # Stop now if the VLM is set up wrongly. Other failures are only printed, since they may pass.
+            # Stop now if the VLM is set up wrongly. Other failures may be temporary, so only print them.
             self.vlm_problem(fatal=Kind.SETUP)
 
     def identify(self, context: Any) -> int:

@@ -28,7 +28,10 @@ class SiteData(NamedTuple):
 
 
 def split_videos(videos: list[Video], recipe: Recipe) -> SiteData:
-    """Set a site's validation videos aside, and describe its data. The hash ignores where the files are."""
+    """Set a site's validation videos aside, and describe its data for the server.
+
+    The hash in the declaration covers each video's name, label and frames, but not where its file is.
+    """
     training, validation = partition.set_aside(videos, recipe.validation, recipe.seed)
     declaration = Declaration(
         counts=train.count_targets(training, recipe),
@@ -52,24 +55,26 @@ class Site:
         self.recipe = recipe
         self.hardware = hardware
         self.data = split_videos(videos, recipe)
-        # Only fedavg.py touches the trainer's model, so a method such as FedBN can keep state in it.
+        # A site has two models: `local_model` for training, and `global_model` for evaluating the
+        # server's weights. Only fedavg.py uses `local_model`, so a method such as FedBN can keep the
+        # site's own state in that model from round to round.
         local_model = new_model(recipe, hardware, network)
         self.trainer = train.Trainer(local_model, self.data.training, recipe, hardware, number)
         self.global_model = new_model(recipe, hardware, network).eval()
 
     def take_part(self, connection: wire.Connection, join: pb.Join) -> None:
-        """Do the server's tasks until training is over. Each call delivers a reply and fetches a task.
+        """Do the server's tasks until training is over.
 
-        If the server cannot be reached, the same reply is sent again.
+        Each `Next` request delivers the reply to the last task, and fetches a new task. If the server
+        cannot be reached, the same reply is sent again.
         """
         reply, task = pb.Reply(), pb.Task()
         while task.job != pb.Task.DONE:
             reply.join.CopyFrom(join)
             last_title = task.title
             task = connection.retry(partial(connection.call, "Next", reply))
-            connection.last_problem = (
-                ""  # so that the next outage is printed, even if it is the same
-            )
+            # Forget the last outage, so that the next one is printed even if it has the same cause.
+            connection.last_problem = ""
             reply = pb.Reply()
             if task.id:
                 started = time.monotonic()
@@ -98,7 +103,10 @@ class Site:
         return reply
 
     def validation_loss(self) -> float:
-        """The global model's unweighted cross-entropy, summed over each video's middle clip."""
+        """The global model's cross-entropy, without class weights, summed over the validation videos.
+
+        Only the middle clip of each video is scored.
+        """
         total = 0.0
         batch_size = max(self.recipe.batch, SMALL_BATCH)
         for first in range(0, len(self.data.validation), batch_size):

@@ -18,7 +18,10 @@ from ..runtime.site_records import (
 
 
 def before_training(sites: dict[int, Declaration], policy: Policy) -> str:
-    """A message that counts the validation anomalies, and warns if screening's threshold needs more."""
+    """A message with the number of anomalous validation videos.
+
+    The message warns if they are too few to set the threshold of screening's default rule.
+    """
     count = len({digest for site in sites.values() for digest in site.anomalies or []})
     text = f"the sites hold {count} different validation anomalies"
     if count >= conformal.anomalies_needed(policy.max_miss):
@@ -58,7 +61,8 @@ def print_summary(checkpoint: Checkpoint, rules: Rules | None) -> None:
         reason = missing_threshold_error("conformal", checkpoint.policy)
         return print(f"no threshold is set from {anomalies}. {reason}")
     false_alarms = rules.sends(rule, [video.highest for video in validation if not video.anomalous])
-    # The conformal rule always sends a score of 0.5 or more, so its threshold is in effect at most 0.5.
+    # The conformal rule sends every video that scores 0.5 or more, even if `rules.conformal` is higher.
+    # So print the threshold that applies in practice, which is at most 0.5.
     print(
         f"threshold {lowest_score_sent(rules, rule):.4f}, from {anomalies} at"
         f" {', '.join(f'site-{site}' for site in checkpoint.validated_by)}:"

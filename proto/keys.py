@@ -14,7 +14,9 @@ from pathlib import Path
 from ..config import Refusal
 from ..runtime import storage
 
-SERVER_NAME = "fedgate"  # sites check this name, not the host's, so any address works
+# The name in the server's certificate. Sites check this name instead of the server's host name, so the
+# server may have any address.
+SERVER_NAME = "fedgate"
 OPENSSL_CONFIG = f"""
 [req]
 distinguished_name = name
@@ -70,7 +72,7 @@ def make_key_file(name: str, scratch: Path) -> bytes:
 
 
 def read(path: Path, parts: int) -> list[bytes]:
-    """Return the key and the certificates in a key file, which must hold `parts` of them in all."""
+    """Return a key file's PEM blocks: the key, then the certificates. There must be `parts` blocks."""
     if not path.is_file():
         raise Refusal(
             f"there is no key file {path}: copy this site's site-<n>.pem from the server's keys folder"

@@ -24,7 +24,7 @@ from .fedgate_pb2_grpc import FedGateStub
 
 T = TypeVar("T")
 VERSION = ("fedgate-protocol", "4")  # the header of every call
-MAX_MESSAGE = 32 * 2**20  # bytes that the server accepts in a message, besides the model's
+MAX_MESSAGE = 32 * 2**20  # the server accepts a message of the model's size plus this many bytes
 MAX_MODEL = 2**30  # bytes
 MAX_VIDEOS = 1_000_000  # the most videos that a site may declare
 MAX_QUEUED = 16  # the most requests that may wait for the VLM
@@ -40,7 +40,7 @@ SETTINGS = {
     "grpc.http2.ping_timeout_ms": HOUR_MS,
     "grpc.http2.settings_timeout": HOUR_MS,
     "grpc.http2.max_pings_without_data": 0,  # no limit on the pings that are sent
-    "grpc.http2.max_ping_strikes": 0,  # nor on those that are received
+    "grpc.http2.max_ping_strikes": 0,  # no limit on the pings that are received
     "grpc.so_reuseport": 0,  # so that a second server cannot share the port
     "grpc.enable_http_proxy": 0,
     "grpc.max_reconnect_backoff_ms": 2000,
@@ -53,7 +53,7 @@ SITE_SETTINGS = {
 
 
 def pack(weights: Weights) -> bytes:
-    """The weights as bytes. 3D kernels are sent channels-last, as they lie in memory, to save a copy."""
+    """The weights as bytes. 3D kernels are channels-last in memory, and stay so to avoid a copy."""
     stored = {name: t.movedim(1, -1) if t.dim() == 5 else t for name, t in weights.items()}
     return safetensors.torch.save({name: t.cpu().contiguous() for name, t in stored.items()})
 
@@ -75,7 +75,7 @@ def check_address(address: str | None, flag: str) -> str:
 def listen(
     address: str, key_folder: Path, clients: int, weights: Weights
 ) -> tuple[grpc.Server, int]:
-    """Return a server that is not yet started, and its port. A caller needs a key of this federation."""
+    """Return a server that is not yet started, and its port. It accepts only this federation's keys."""
     model_bytes = sum(tensor.nbytes for tensor in weights.values())
     if model_bytes > MAX_MODEL:
         raise Refusal(
@@ -107,8 +107,9 @@ class Connection:
     def __init__(self, options: Options) -> None:
         self.address = check_address(options.server, "--server")
         self.key_file = options.key
-        self.process = secrets.token_hex(8)  # lets the server tell apart processes with one key
-        # `say_waiting` does not print the same problem twice in a row. Callers clear this on success.
+        self.process = secrets.token_hex(8)  # distinguishes processes that use the same key
+        # The last problem that `say_waiting` printed, so that it is not printed twice in a row. Callers
+        # clear `last_problem` after a successful call.
         self.last_problem = ""
         self.channels: list[grpc.Channel] = []
         self.closed = threading.Event()
@@ -136,7 +137,8 @@ class Connection:
     def send_heartbeats(self) -> None:
         """Send heartbeats until `close`, and reconnect whenever the server stops answering them.
 
-        Reconnecting also cancels any call that hangs. Those calls have no deadline, since a link may be slow.
+        Calls other than heartbeats have no deadline, since a link may be slow. If such a call hangs,
+        reconnecting cancels it.
         """
         last_answer = time.monotonic()
 
@@ -163,7 +165,8 @@ class Connection:
 
     def transient_cause(self, error: grpc.RpcError) -> str:
         """Return why a call failed, if trying again may help. Otherwise raise a Refusal."""
-        details = error.details() or ""  # gRPC has no status codes for faults of TLS
+        # gRPC has no status codes for TLS errors, so recognise them by their text.
+        details = error.details() or ""
         if "CERTIFICATE_VERIFY_FAILED" in details:
             raise Refusal(
                 f"the key is from another federation than the server at {self.address},"
@@ -192,7 +195,10 @@ class Connection:
                 time.sleep(0.5)
 
     def try_once(self, action: Callable, *arguments: object) -> None:
-        """Run the action, and only print a failure. Screening must go on whatever the server does."""
+        """Run the action once. Print a failure instead of raising it.
+
+        Screening must continue, whatever the server does.
+        """
         try:
             try:
                 action(*arguments)
@@ -200,7 +206,8 @@ class Connection:
                 self.say_waiting(self.transient_cause(error))
         except (Refusal, OSError) as problem:
             self.say_waiting(str(problem))
-            # Reconnect if the key file has changed. It cannot be read while it is still being copied.
+            # The user may have replaced a wrong key, so reconnect if the key file has changed. Ignore
+            # errors in reading the file, since it may be only partly copied.
             with suppress(Refusal, OSError):
                 if keys.of_site(self.key_file) != self.key_parts:
                     self.connect(keys.of_site(self.key_file))

@@ -122,8 +122,10 @@ def stored_settings(folder: Path) -> dict[str, Any]:
         return {}
     checkpoint = read_checkpoint(folder / CHECKPOINT_FILE)
     policy = checkpoint.policy
-    # Prefer the finished model's policy, which is newer. A missing or damaged model will be made again.
+    # Prefer the finished model's policy, which is newer than the checkpoint's. If the model's file is
+    # missing or damaged, ignore it: it will be written again from the checkpoint.
     with suppress(Refusal, OSError):
         policy = weights_file.read_model(folder / weights_file.MODEL_FILE).policy
-    # A checkpoint of format 1 stored no policy, and `read_checkpoint` marks that by empty descriptions.
+    # A checkpoint in file format 1 has no policy. `read_checkpoint` then gives it a placeholder with
+    # empty `descriptions`, which must not count as stored settings.
     return asdict(checkpoint.recipe) | (asdict(policy) if policy.descriptions else {})

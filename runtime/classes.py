@@ -9,7 +9,7 @@ from ..config import Refusal
 from .storage import read_text
 
 UCF_CRIME = Path(__file__).parent.with_name("ucf-crime.toml")
-MAX_CLASSES = 20  # VLM servers return the probabilities of at most 20 options
+MAX_CLASSES = 20  # VLM servers return the probabilities of at most 20 candidate tokens
 
 
 def read_classes(path: Path, order: list[str] | None = None) -> dict[str, dict]:

@@ -18,7 +18,9 @@ from .terminal import printable
 
 CALL_THREADS = "call"  # the prefix of the names of the server's gRPC threads
 ROLES = ["all", "server", "client", "screen", "report"]
-TOPICS = {  # in --help, each heading is the roles of its flags, followed by one of these texts
+# --help groups the flags under headings. A heading names the roles that take those flags, and ends with
+# the text given here for the flags' dataclass.
+TOPICS = {
     Options: "",
     Recipe: ": training (sites get these from the server)",
     Policy: ": routing and the VLM",
@@ -74,7 +76,7 @@ def make_parser(about: str, role: str | None) -> Parser:
 
 
 def parse(about: str, arguments: list[str] | None = None) -> tuple[str, str, list[str], dict]:
-    """Return the role, the preset, the paths, and the flags that were typed, plus --out if it was not."""
+    """Return the role, the preset, the paths, and the flags that were typed. --out gets a default."""
     # The role is found before the parser is made, since it decides what --help shows.
     role_match = re.search(rf"--role[ =]({'|'.join(ROLES)})\b", " ".join(arguments or sys.argv))
     given = vars(make_parser(about, role_match and role_match[1]).parse_intermixed_args(arguments))
@@ -119,6 +121,7 @@ def exit_with(status: int, message: str = "") -> NoReturn:
             print(printable(message), file=sys.stderr, flush=True)
         sys.stdout.flush()
     if any(thread.name.startswith(CALL_THREADS) for thread in threading.enumerate()):
-        # Exit at once, or Python would wait for gRPC calls that wait for the VLM. All files are written.
+        # A normal exit would wait for gRPC's threads, which may be waiting for the VLM. Exiting at once
+        # is safe, since all files have already been written.
         os._exit(status)
     sys.exit(status)

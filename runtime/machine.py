@@ -34,7 +34,8 @@ def hardware(options: Options) -> Hardware:
 def choose_device(name: str) -> torch.device:
     gpus = [f"cuda:{n}" for n in range(torch.cuda.device_count())]
     available = ["cuda", *gpus] if gpus else []
-    # auto takes the first of these. Apple's GPU comes last, since torch does not test 3D layers on it.
+    # --device auto takes the first device in `available`. Apple's GPU (mps) comes last, since torch does
+    # not test 3D layers on it.
     available += ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
     if name not in ("auto", *available):
         raise Refusal(f"--device {name} is not on this machine: choose from {', '.join(available)}")
@@ -52,7 +53,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def release_gpu_memory() -> None:
-    """Give the memory of freed tensors back to the GPU. torch would keep it from other processes."""
+    """Release the GPU memory of freed tensors. torch caches it, so other processes could not use it."""
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -83,7 +84,7 @@ def memory(device: torch.device) -> float:
 def cgroup_memory_limits(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> list[int]:
-    """The limits in bytes that a container or Slurm has set on our control group, or on those above it."""
+    """The limits in bytes that a container or Slurm set on this process's cgroup, or on its parents."""
     limits = []
     for line in membership.read_text().splitlines() if membership.exists() else []:
         group = Path(line.split(":", 2)[2].lstrip("/"))

@@ -31,10 +31,11 @@ def tune() -> None:
     """Set the environment variables, and tune malloc. Call this before torch or gRPC is imported."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    # We only draw into files. A notebook passes on its own back end, which may not be installed here.
+    # Plots are only saved to files. A notebook passes its own matplotlib back end to the commands that
+    # it starts, and that back end may not be installed here.
     os.environ["MPLBACKEND"] = "agg"
     if platform.libc_ver()[0] == "glibc":
-        # By default glibc returns each large tensor's memory to the kernel, which slows every step.
+        # By default glibc returns each freed large tensor's memory to the OS, which slows every step.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-4, 0)  # M_MMAP_MAX: take large blocks from the heap too
         mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD: keep up to 2 GiB of freed memory
@@ -48,8 +49,9 @@ def cores() -> int:
 
 
 def training_context() -> Any:
-    """A multiprocessing context for children that train. A plain fork would crash beside gRPC."""
+    """A multiprocessing context for child processes that train. Forking while gRPC runs would crash."""
     # A fork server needs a socket in the temporary folder, and a socket's path has at most 107 bytes.
+    # So use spawn if that folder's path is long.
     if sys.platform != "linux" or len(tempfile.gettempdirb()) > 70:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")

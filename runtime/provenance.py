@@ -11,7 +11,8 @@ from pathlib import Path
 from .storage import fingerprint
 
 ROOT = Path(__file__).resolve().parent.parent
-# The files that make each result. `code_hash` adds the parts of the method that they import.
+# The source files that produce the cached frames, the VLM's answers and the weights. `code_hash` also
+# hashes the files that they import, except those in NOT_FOLLOWED.
 DECODING_FILES = [
     f"footage/{name}.py" for name in ("cache", "coverage", "listing", "reader", "timeline", "video")
 ]
@@ -68,7 +69,10 @@ def code_hash(patterns: list[str], *modules: str) -> str:
 
 
 def is_followed(file: Path) -> bool:
-    """Whether an imported file is hashed. The paper's files, beyond/ and the user's own files are."""
+    """Whether an imported file is hashed.
+
+    The files of the paper's method, beyond/ and the user's own files are hashed. Libraries are not.
+    """
     if file.suffix != ".py" or not file.is_file():
         return False
     if file.is_relative_to(ROOT) and file.relative_to(ROOT).parts[0] in NOT_FOLLOWED:

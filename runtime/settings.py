@@ -92,7 +92,7 @@ def build(kind: Any, values: dict[str, Any]) -> Any:
 
 
 def configure(preset: str, stored: dict[str, Any] | None = None, **given: Any) -> Settings:
-    """The preset overrides the defaults, stored settings override that, and flags override all."""
+    """Merge the settings. From lowest to highest priority: defaults, preset, stored settings, flags."""
     values = read_classes(UCF_CRIME) | PRESETS[preset] | (stored or {}) | given
     if "classes" in given:
         values |= read_classes(given["classes"], list(stored["folders"]) if stored else None)
@@ -145,15 +145,17 @@ def require_same(path: Path, stored: dict, wanted: dict, changeable: Collection[
 def configure_for_model(
     path: Path, stored: dict, changeable: Collection[str], preset: str, given: dict
 ) -> Settings:
-    """The settings for using a stored model: its own, except where a flag changes one of `changeable`.
+    """The settings for using a stored model. They are the ones that were stored with it.
 
-    A flag that contradicts any other stored setting is refused.
+    A flag may override a setting in `changeable`. A flag that contradicts any other stored setting is
+    refused.
     """
     settings = configure(preset, stored, **given)
     actual = values_of(settings.recipe, settings.policy)
     require_same(path, stored, actual, changeable)
-    # Tell the user how these settings differ from those of a fresh run. That run goes without
-    # --min-clients and --round-timeout, since --min-clients may exceed the preset's number of sites.
+    # Tell the user how these settings differ from those of a fresh run with the same flags. Leave
+    # --min-clients out of `fresh`, since `configure` would refuse a value above the preset's number of
+    # sites. Leave --round-timeout out too, since it is refused without --min-clients.
     fresh = configure(preset, **(given | {"min_clients": None, "round_timeout": None}))
     changes = differences(actual, values_of(fresh.recipe, fresh.policy)).values()
     if changes:

@@ -1,4 +1,4 @@
-"""What the server learns of the sites' videos, and the thresholds that it chooses from that."""
+"""What the server learns of the sites' videos, and the thresholds that it chooses from their scores."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -29,7 +29,8 @@ class ValidationScore(NamedTuple):
 
     anomalous: bool
     mean: float  # log odds of the whole video
-    highest: float  # the highest mean log odds of any --segment consecutive windows
+    # The log odds are averaged over each run of --segment consecutive windows. This is the highest mean.
+    highest: float
     site: int | None = None
     digest: str = ""  # a hash of its frames, so that a video at two sites counts once
 
@@ -49,7 +50,10 @@ def choose_rules(validation: list[ValidationScore], policy: Policy) -> routing.R
 
 
 def lowest_score_sent(rules: routing.Rules, rule: str) -> float:
-    """Find, by bisection, the lowest score that the rule sends. Every rule amounts to such a threshold."""
+    """Find, by bisection, the lowest score at which the rule sends a video to the VLM.
+
+    Every rule amounts to a threshold on the score, provided that --p-low is at most 0.5.
+    """
     low, high = -100.0, 100.0  # log odds: the rule keeps `low`, and sends `high`
     while high - low > 1e-6:
         middle = (low + high) / 2

@@ -27,7 +27,7 @@ def fingerprint(*parts: Any) -> str:
 
 @contextmanager
 def errors_naming(path: Path) -> Iterator[None]:
-    """Put the path into any OSError. The error of a full disk does not name a file."""
+    """Add the path to any OSError, since some errors, such as a full disk, do not name a file."""
     try:
         yield
     except OSError as error:
@@ -65,9 +65,9 @@ def write(path: Path, content: bytes | str, private: bool = False) -> None:
 
 @contextmanager
 def exclusive(folder: Path, subfolders: Sequence[str] = ()) -> Iterator[None]:
-    """Keep a second process out of a folder, and delete the files that a killed one left half-written.
+    """Keep a second process out of a folder, and delete files that a killed process left half-written.
 
-    Of its subfolders, only those named are cleaned, since another process may be working in the others.
+    The folder itself and `subfolders` are cleaned. Other subfolders may be in use by another process.
     The lock is an SQLite transaction, since that works on every system, and ends if the process dies.
     """
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Tables as CSV and as Markdown. A user's text is escaped, so that neither format acts on it."""
+"""Tables as CSV and as Markdown. A user's text is escaped, so it is not read as a formula or markup."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ def as_csv(rows: Iterable[Sequence]) -> str:
 
 
 def markdown(words: str) -> str:
-    """Escape all that Markdown would act on."""
+    """Escape the characters that Markdown would read as markup."""
     return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", printable(" ".join(words.split())))
 
 
@@ -37,7 +37,8 @@ def table(title: str, header: list[str], rows: list[list], note: str = "") -> st
 def read_rows(text: str, headings: set[str], path: Path) -> list[list[str]]:
     """Return the header and the non-empty rows below it, or [] if there is no header.
 
-    The header is the first row that has all these headings. Separators are tried until it is found.
+    The header is the first row that has all the `headings`. Each column separator is tried in turn,
+    until one gives such a row.
     """
     for separator in ",;\t|":
         lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)

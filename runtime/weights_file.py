@@ -102,7 +102,8 @@ def checksum(tensors: Weights, metadata: dict[str, Any]) -> str:
 
 def pack(weights: Weights, metadata: dict[str, Any]) -> bytes:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
-    # The checksum must cover the metadata as a reader will get it back from JSON.
+    # JSON changes some values, such as NaN to null. Convert the metadata to JSON and back first, so that
+    # `unpack` computes the same checksum.
     metadata = json.loads(storage.as_json({"format": FORMAT} | metadata))
     metadata["sha256"] = checksum(tensors, metadata)
     return save(tensors, {"fedgate": json.dumps(metadata)})
