@@ -91,12 +91,17 @@ def build(kind: Any, values: dict[str, Any]) -> Any:
     return kind(**{field.name: values[field.name] for field in present})
 
 
-def configure(preset: str, stored: dict[str, Any] | None = None, **given: Any) -> Settings:
+def merge(preset: str, stored: dict[str, Any] | None, given: dict[str, Any]) -> Settings:
     """Merge the settings. From lowest to highest priority: defaults, preset, stored settings, flags."""
     values = read_classes(UCF_CRIME) | PRESETS[preset] | (stored or {}) | given
     if "classes" in given:
         values |= read_classes(given["classes"], list(stored["folders"]) if stored else None)
-    recipe, policy, options = (build(kind, values) for kind in (Recipe, Policy, Options))
+    return Settings(build(Recipe, values), build(Policy, values), build(Options, values))
+
+
+def configure(preset: str, stored: dict[str, Any] | None = None, **given: Any) -> Settings:
+    """Merge the settings, and refuse any that contradict each other."""
+    recipe, policy, options = merge(preset, stored, given)
     systems = SYSTEMS | ADDED_SYSTEMS
     unknown = set(options.systems.split(",")) - set(systems)
     if unknown:
@@ -112,7 +117,9 @@ def configure(preset: str, stored: dict[str, Any] | None = None, **given: Any) -
     if (options.min_clients or 0) > recipe.clients:
         raise Refusal(f"--min-clients is above --clients {recipe.clients}: lower it")
     if options.draws > 1 and (options.model or options.trained):
-        raise Refusal("--model and --trained give one draw: leave out --draws")
+        raise Refusal(
+            "--model and --trained use models that are already trained: leave out --draws"
+        )
     if options.model and (options.server or options.trained or options.sites):
         raise Refusal("--model is a finished gate: leave out --server, --trained and --sites")
     return Settings(recipe, policy, options)
@@ -153,10 +160,8 @@ def configure_for_model(
     settings = configure(preset, stored, **given)
     actual = values_of(settings.recipe, settings.policy)
     require_same(path, stored, actual, changeable)
-    # Tell the user how these settings differ from those of a fresh run with the same flags. Leave
-    # --min-clients out of `fresh`, since `configure` would refuse a value above the preset's number of
-    # sites. Leave --round-timeout out too, since it is refused without --min-clients.
-    fresh = configure(preset, **(given | {"min_clients": None, "round_timeout": None}))
+    # Tell the user how these settings differ from those of a fresh run with the same flags.
+    fresh = merge(preset, None, given)
     changes = differences(actual, values_of(fresh.recipe, fresh.policy)).values()
     if changes:
         say(f"{path} has its own settings: {'; '.join(changes)}")

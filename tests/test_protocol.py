@@ -141,14 +141,19 @@ def test_a_site_that_restarts_twice_is_admitted(monkeypatch):
         assert hub.admit(0, pb.Join(process=process, counts=[1, 1])) == is_admitted
 
 
-def test_a_stored_run_of_ten_sites_takes_min_clients(tmp_path):
-    checkpoints.Checkpoint({}, *helpers.tiny(clients=10)[:2]).write(
-        tmp_path / checkpoints.CHECKPOINT_FILE
-    )
-    given = {"out": tmp_path, "round_timeout": 60.0, "min_clients": 8}
+@pytest.mark.parametrize(
+    "trained_with, given",
+    [
+        ({"clients": 10}, {"round_timeout": 60.0, "min_clients": 8}),
+        ({"lr": 0.01, "lr_min": 0.005}, {"lr_min": 0.005}),
+    ],
+)
+def test_a_restart_takes_flags_that_fit_only_the_stored_settings(tmp_path, trained_with, given):
+    recipe, policy, _ = helpers.tiny(**trained_with)
+    checkpoints.Checkpoint({}, recipe, policy).write(tmp_path / checkpoints.CHECKPOINT_FILE)
     stored = checkpoints.stored_settings(tmp_path)
     settings = configure_for_model(tmp_path, stored, server.CHANGEABLE, "paper", given)
-    assert settings.recipe.clients == 10
+    assert settings.recipe == recipe
 
 
 @pytest.mark.parametrize("line_break", ["\n    ", " ", "\r\n\t"])
