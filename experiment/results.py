@@ -12,7 +12,7 @@ from ..systems import Predictions
 from .run_folder import SystemDraw
 
 RESAMPLES = 1000  # of the test videos, for the bootstrap
-LOWER_IS_BETTER = ("fpr", "fnr", "sent", "ece", "no_label", "no_answer")
+LOWER_IS_BETTER = ("fpr", "fnr", "sent", "bytes_sent", "ece", "no_label", "no_answer")
 PAIRS = [  # the built-in systems whose differences are reported
     ("f-binary", "c-binary"),
     ("f-multi", "c-multi"),
@@ -104,7 +104,7 @@ def mean_over_draws(values: ArrayLike, samples: ArrayLike) -> dict:
 
 
 def spread(name: str, values: list[float]) -> dict:
-    worst = max(values) if name.endswith(LOWER_IS_BETTER) else min(values)
+    worst = max(values) if name.removeprefix("conformal_") in LOWER_IS_BETTER else min(values)
     return {"mean": np.mean(values), "sd": np.std(values, ddof=1), "worst": worst, "each": values}
 
 

@@ -64,6 +64,14 @@ def test_differences_are_paired_and_draws_report_the_worst(tmp_path):
     assert "0.750 ± 0.354, worst 0.500" in text
 
 
+def test_the_worst_recall_is_the_lowest_whatever_the_class_is_called(tmp_path):
+    wrong = HYBRID.replace("Fire", "Absent")  # it ends like the metric "sent"
+    right = wrong.replace("a,Absent,Theft", "a,Absent,Absent")
+    results, _ = build(tmp_path, {(0, "f-hybrid"): wrong, (1, "f-hybrid"): right})
+    recall = results["draws"]["f-hybrid"]["recall_Absent"]
+    assert (recall["each"], recall["worst"]) == ([0, 1], 0)
+
+
 def test_names_stay_text(tmp_path):
     rows = [[name, "A", "A", 0, 1, 0] for name in ["=1+1", "@x", 'a,"b"\nc', "é"]]
     text = as_csv([["video", "label", "predicted", "sent", "score_A", "score_B"], *rows])
@@ -155,10 +163,10 @@ def test_a_win_that_the_next_draw_reverses_is_no_win_whatever_the_names(tmp_path
         return results["differences"]["new - base"]["accuracy"]
 
     assert difference({(0, "base"): gate(40), (0, "new"): gate(20)})["ci"][0] > 0
-    assert "leave out the chance in the partition" in (tmp_path / "report.md").read_text()
+    assert "leave out the variation between partitions" in (tmp_path / "report.md").read_text()
     both = difference({(1, "base"): gate(30), (1, "new"): gate(40)})
     assert both["value"] == approx(0.025) and both["ci"][0] < 0 < both["ci"][1]
-    assert "leave out the chance in the partition" not in (tmp_path / "report.md").read_text()
+    assert "leave out the variation between partitions" not in (tmp_path / "report.md").read_text()
     assert capsys.readouterr().out.count("mean of 2 draws") == 2
     assert {row["system"] for row in table(tmp_path / "trade-off.csv")} == {"base", "new"}
     assert (tmp_path / "figures/trade-off.png").exists()
