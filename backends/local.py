@@ -76,7 +76,7 @@ class LocalVLM:
             fitting = [name for name in SMALLER if SMALLER[name] * gib_per_parameter <= free]
             advice = f"try {fitting[0]}, " if fitting else ""
             if self.dtype == torch.float32 and self.device.type == "cuda":
-                advice += "halve that with --precision auto if the GPU has bfloat16, "
+                advice += "halve its size with --precision auto if the GPU has bfloat16, "
             raise Refusal(
                 f"the VLM {self} needs {needed:.1f} GiB, and {free:.1f} are free: {advice}{ALTERNATIVES}"
             )

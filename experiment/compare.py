@@ -129,7 +129,9 @@ def choose_systems(options: Options) -> dict[str, System]:
         and not (options.model and (system.task, system.federated) != ("binary", True))
     }
     if not chosen:
-        raise Refusal("with this --vlm and --model, none of these --systems can run: add f-binary")
+        raise Refusal(
+            "with this --vlm and --model, none of these --systems can run: add f-binary to them"
+        )
     return chosen
 
 

@@ -26,6 +26,6 @@ RESULTS: dict[str, dict[str, float]] = {
 TEST_VIDEOS = ([30, 49, 38, 23, 150], [140, 150])
 
 
-def has_its_test_videos(system: Predictions) -> bool:
+def uses_paper_test_split(system: Predictions) -> bool:
     has_ucf_names = all(re.search(r"\d{3}_x264", name) for name in system.videos)
     return has_ucf_names and np.bincount(system.label).tolist() in TEST_VIDEOS

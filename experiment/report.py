@@ -15,7 +15,7 @@ from .sections import format_number
 # The metrics that count videos for which the VLM named no class, and how those videos are scored.
 MISSING_ANSWERS = {
     "no_label": "They count as wrong.",
-    "no_answer": "The model's own class stands for them.",
+    "no_answer": "For them, the multiclass model's prediction is used.",
 }
 
 

@@ -31,8 +31,8 @@ SYNTHETIC = (
     "**synthetic** scenes of coloured shapes. They are easy, and say nothing about real footage."
 )
 ONE_DRAW = (
-    "**Each system here has one draw,** so these intervals leave out the chance in the partition and"
-    " in training, which is often the larger part. To compare methods, give `--draws 5` or more."
+    "**Each system here has one draw,** so these intervals leave out the variation between partitions"
+    " and trainings, which is often the larger part. To compare methods, give `--draws 5` or more."
 )
 NOTES = {
     "Table II. Binary gates": "The paper's rule applies a fixed threshold to the mean of a video's"
@@ -42,8 +42,9 @@ NOTES = {
     "Over all draws": "A draw is one training with its own seed. These are the means and standard"
     " deviations. results.csv has every draw, and Tables I to V show the first.",
     "Paired differences": "These are means over all draws, on the same resampled videos. An interval"
-    " covers the chance in the test videos, and that in training only for a system with several"
-    " draws. One that includes 0 is inconclusive: it does not show that the two are equal.",
+    " accounts for the random choice of test videos. If a system has several draws, it also accounts"
+    " for the variation between them. An interval that includes 0 is inconclusive: it does not show"
+    " that the two systems are equal.",
 }
 
 
@@ -162,7 +163,7 @@ def numbered_tables(
         note += f" The sensitive rule has {values}."
     names = ["auc", "f1", "fnr", "sent", "bytes_sent", *(f"recall_{name}" for name in classes)]
     table_5 = metrics_table("Table V. Routing rules", hybrids, names, note)
-    beside_paper = paper_table(cells) if paper.has_its_test_videos(example) else ""
+    beside_paper = paper_table(cells) if paper.uses_paper_test_split(example) else ""
     return [table_2, table_3, table_4, table_5, beside_paper]
 
 
@@ -219,7 +220,7 @@ def worst_mistakes(name: str, system: Predictions) -> list[str]:
         ]
         return [markdown(system.videos[i]), format_number(score[i]), *map(markdown, details)]
 
-    header = ["video", "score", "highest window, s", "path"]
+    header = ["video", "score", "second at which the top window begins", "path"]
     return [
         table(f"The worst {kind} of {markdown(name)}", header, list(map(row, videos[:10])))
         for kind, videos in (("misses", misses), ("false alarms", false_alarms))

@@ -193,6 +193,6 @@ def print_estimate(trainings: list[Training], test: list[Video]) -> None:
     # Scoring a clip takes about a third as long as training on one.
     seconds = step / len(batch) * len(trainings) * (clips_trained + clips_scored / 3)
     print(
-        f"a step takes {step:.2f} s, so {len(trainings)} trainings will take"
+        f"a step takes {step:.2f} s, so training will take"
         f" about {timedelta(seconds=round(seconds))}, not counting the VLM"
     )

@@ -54,7 +54,7 @@ def decode(source: Source, fps: float, file: Path) -> Trailer:
             raise Refusal(f"cannot read {source.path} ({coverage.error}): fix that, and run again")
         if coverage.unusable_because():
             raise ValueError(f"cannot read {source.path}: {coverage.unusable_because()}")
-        damage = f"{total_seconds(coverage.unseen):.1f} s of it are lost or damaged"
+        damage = f"{total_seconds(coverage.unseen):.1f} s of it are paused, missing or damaged"
         trailer = Trailer(
             frames=out.tell() // (SIDE * SIDE * 3),
             digest=digest.hexdigest(),

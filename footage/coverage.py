@@ -55,7 +55,9 @@ class Coverage:
         filmed = seen + total_seconds(merge_spans(self.lost))
         if self.error or seen >= 0.75 * filmed - 0.001:
             return self.error
-        return f"only {seen:.1f} of its {filmed:.1f} s can be seen: it is cut off, damaged or blank"
+        return (
+            f"only {seen:.1f} of its {filmed:.1f} s can be seen: it is truncated, damaged or blank"
+        )
 
 
 def total_seconds(spans: Spans) -> float:

@@ -28,7 +28,7 @@ def class_of(path: str, folders: dict[str, list[str]]) -> int | None:
     ]
     if len(matches) > 1:
         raise Refusal(
-            f"{path} names both {matches[0]} and {matches[1]}: rename a folder, or fix --classes"
+            f"{path} matches two classes, {matches[0]} and {matches[1]}: rename a folder, or fix --classes"
         )
     return list(folders).index(matches[0]) if matches else None
 
@@ -41,7 +41,7 @@ def videos_in(listing: Listing, root: Path, folders: dict[str, list[str]]) -> It
     depth = sum(class_of(parent.as_posix(), folders) is not None for parent in relative.parents)
     below_class = Path(*relative.parts[len(relative.parts) - depth :])
     is_clip_folder = (
-        depth > 0 and len(listing.sources) == 1 and not splits.of_folders([relative.name])
+        depth > 0 and len(listing.sources) == 1 and not splits.side_of_folders([relative.name])
     )
     for source in listing.sources:
         # If a run of images is the only video in its folder, the video is named after the folder.
@@ -49,7 +49,7 @@ def videos_in(listing: Listing, root: Path, folders: dict[str, list[str]]) -> It
         yield VideoOnDisk(
             name="",
             label=NO_CLASS if label is None else label,
-            split=splits.of_folders(relative.parts),
+            split=splits.side_of_folders(relative.parts),
             source=source,
             aliases=[*aliases, listing.folder / source.name],
             path_in_class=below_class / source.name,

@@ -24,7 +24,7 @@ SIDES = {"train": "train", "test": "test", "eval": "test", "val": "val", "dev": 
 UCF_CRIME_LISTS = ("anomaly_train.txt", "anomaly_test.txt")
 
 
-def of_folders(parts: Sequence[str]) -> str | None:
+def side_of_folders(parts: Sequence[str]) -> str | None:
     """The side given by the deepest folder in `parts` whose whole name is a word such as "train"."""
     matches = [re.fullmatch(SPLIT_WORD, part.lower()) for part in parts]
     sides = [SIDES[match[1]] for match in matches if match and match[1] in SIDES]
@@ -73,7 +73,7 @@ def find_lists(files: list[Path], videos: list[VideoOnDisk], note: Note) -> list
     if unreadable:
         raise Refusal(
             f"{' and '.join(unreadable[:3])} may hold a split, which cannot be read:"
-            " write train.txt and test.txt with one video a line, and move it away"
+            " write train.txt and test.txt with one video per line, and move the unreadable files away"
         )
     return lists
 
@@ -98,7 +98,7 @@ def apply_lists(videos: list[VideoOnDisk], lists: list[Path], note: Note) -> lis
             if side_of.setdefault(video.source.path, video.split or side) != side:
                 raise Refusal(
                     f"{file} names {video.source.path}, which is on the other side of the split too:"
-                    " remove it from one"
+                    " keep the video on one side only"
                 )
     return [replace(video, split=side_of.get(video.source.path, video.split)) for video in videos]
 
@@ -131,7 +131,7 @@ def check_split(
         ]
         raise Refusal(
             f"{example_of[None]} is in neither the train nor the test split: "
-            + (causes[0] if causes else "move, list or remove it")
+            + (causes[0] if causes else "move it to a train or test folder, list it, or remove it")
         )
     if "val" in example_of and "test" in example_of:
         raise Refusal(

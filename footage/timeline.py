@@ -75,7 +75,9 @@ def timed_frames(file: VideoFile, decoder: Decoder, coverage: Coverage) -> Timed
     # A cover picture or a still is also a video track, but has only one packet. So more packets than
     # tracks mean that another track holds real footage.
     if decoder.other_video_packets > len(decoder.container.streams.video):
-        coverage.warning = "it has a second video track, which is not read: give each its own file"
+        coverage.warning = (
+            "it has a second video track, which is not read: put each track in its own file"
+        )
     unread_seconds = (end - coverage.gap_seconds) * decoder.unread_share(file)
     missing = max(decoder.missing_seconds(file), unread_seconds)
     if missing > max(0.25, 3 * (end - start)):  # up to three frames or 0.25 s may be missing

@@ -59,7 +59,9 @@ def open_container(file: VideoFile, source_fps: float | None = None) -> Iterator
     """
     path = Path(str(file.name))
     if path.stem.startswith("init") and any(path.parent.glob("*.m4s")):
-        raise ValueError("its video is in .m4s pieces: append them to it in order, as one file")
+        raise ValueError(
+            "it is only a header: join it and its .m4s pieces, in order, into one file"
+        )
     # With no protocol allowed, a playlist cannot make FFmpeg open other files or hosts.
     options = {"protocol_whitelist": "none", "framerate": str(source_fps or 25)}
     # A camera's HTTP stream of JPEGs is read as raw MJPEG, or FFmpeg would ignore the rate.

@@ -148,7 +148,9 @@ class RemoteSites:
         """
         if self.process_ids.get(site) != reply.join.process and not self.admit(site, reply.join):
             time.sleep(1)  # before the site asks again
-            return pb.Task(title="waiting to see whether the last process with this key has ended")
+            return pb.Task(
+                title="another process was using this key: waiting to see if it has stopped"
+            )
         with self.changed:
             # A server that has just restarted needs a moment to post the interrupted task again. Wait for
             # that task, or the site's reply to it would be discarded.
@@ -179,7 +181,7 @@ class RemoteSites:
         classes = len(self.recipe.outputs)
         if len(join.counts) != classes or not 1 <= videos <= wire.MAX_VIDEOS:
             raise Refusal(
-                f"it declares {videos} training videos in {len(join.counts)} classes,"
+                f"this site reports {videos} training videos in {len(join.counts)} classes,"
                 f" and the limit is 1 to {wire.MAX_VIDEOS} videos in {classes} classes"
             )
         # `join.anomalies` and `join.data` are hashes. Truncate them, to limit the checkpoint's size.

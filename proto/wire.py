@@ -79,7 +79,8 @@ def listen(
     model_bytes = sum(tensor.nbytes for tensor in weights.values())
     if model_bytes > MAX_MODEL:
         raise Refusal(
-            f"the model has {model_bytes / 2**30:.1f} GiB, and the limit is 1: use --in-process"
+            f"the model is {model_bytes / 2**30:.1f} GiB, and at most 1 GiB can be sent:"
+            " use a smaller one, or --role all --in-process"
         )
     keys.issue(key_folder, clients)
     key, certificate = keys.read(key_folder / "server.pem", parts=2)

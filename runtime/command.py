@@ -108,7 +108,8 @@ def one_line_errors(prefix: str = "error") -> Iterator[None]:
             raise
         exit_with(
             1,
-            f"{prefix}: the GPU is out of memory: free some, or try --in-process or a smaller --batch",
+            f"{prefix}: the GPU is out of memory: free some, or train with a smaller --batch."
+            " Under --role all, --in-process needs less too",
         )
     except KeyboardInterrupt:
         exit_with(130, "interrupted: run the same command to resume")

@@ -45,7 +45,9 @@ def read_rows(text: str, headings: set[str], path: Path) -> list[list[str]]:
         try:
             rows = [[cell.strip() for cell in row] for row in lines if "".join(row).strip()]
         except csv.Error as error:
-            raise Refusal(f"{path} is no table ({error}): look for an unclosed quote") from None
+            raise Refusal(
+                f"{path} cannot be read as CSV ({error}): look for an unclosed quote"
+            ) from None
         for number, row in enumerate(rows):
             if headings <= {cell.lower() for cell in row}:
                 return rows[number:]

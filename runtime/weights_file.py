@@ -87,7 +87,7 @@ def require_same_network(weights: Weights, model: nn.Module) -> None:
     model_shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if stored_shapes != model_shapes:
         raise Refusal(
-            f"the weights are of another network than {type(model).__name__}:"
+            f"the weights do not fit the network {type(model).__name__}:"
             " use the model.py that made them"
         )
 
@@ -121,6 +121,8 @@ def unpack(packed: bytes, path: Path) -> tuple[Weights, dict[str, Any]]:
         metadata = json.loads(header.get("__metadata__", {}).get("fedgate", "{}"))
     except (SafetensorError, ValueError, KeyError) as error:
         raise damaged(error) from None
+    if not metadata:
+        raise Refusal(f"{path} was not written by FedGate: give a model that FedGate has trained")
     version = metadata.get("format")
     if version not in (1, FORMAT):
         raise Refusal(

@@ -88,7 +88,7 @@ class Gate:
             raise Refusal(f"{path} holds {len(sources)} videos: judge one at a time")
         verdict = self.screen(self.reader(sources[0], fps), save_frames=lambda frames: None)
         if verdict.doubt and not verdict.send:
-            raise Refusal(f"cannot call {path} normal: {verdict.doubt}")
+            raise Refusal(f"cannot confirm that {path} is normal: {verdict.doubt}")
         return verdict
 
     def reader(

@@ -105,7 +105,7 @@ def test_own_classes_with_no_split(tmp_path, capsys):
         ),
         (
             ["Shoplifting/Normal/a.mp4"],
-            "Shoplifting/Normal names both PropertyCrime and NormalVideos",
+            "Shoplifting/Normal matches two classes, PropertyCrime and NormalVideos",
         ),
         (["Arson/a.mp4", "train.txt"], "train.txt looks like a split"),
         (

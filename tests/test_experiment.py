@@ -264,7 +264,7 @@ def test_f_fused_sends_what_its_model_does_not_call_normal(experiment, reply):
     results = json.loads((out / "results.json").read_text())
     assert 0 < sent < len(pairs)
     assert results["systems"]["f-fused"]["no_answer"] == (0 if reply == "C" else sent)
-    assert ("own class stands" in (out / "report.md").read_text()) == (reply == "Hm")
+    assert ("model's prediction is used" in (out / "report.md").read_text()) == (reply == "Hm")
     others = {name.split(" - ")[1] for name in results["differences"] if name.startswith("f-fused")}
     assert others == {"vlm", "f-multi", "f-hybrid"}
 
@@ -371,7 +371,7 @@ def test_the_recipe_for_another_network_trains_over_grpc(clone, tmp_path):
     clone.apply(clone.backbone.replace("Linear(16, classes)", wide))
     clone.run(rounds=1, in_process=False).ends(0)
     assert "CNN: Tiny" in (tmp_path / "runs/all/report.md").read_text()
-    with pytest.raises(Refusal, match="another network than LiteCNN3D"):
+    with pytest.raises(Refusal, match="do not fit the network LiteCNN3D"):
         fedgate.load(trained(tmp_path / "runs/all"), "fixed")
 
 

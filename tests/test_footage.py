@@ -299,7 +299,7 @@ def test_a_file_that_is_mostly_zeros_is_an_error(tmp_path, suffix, zeroed):
     start, end = (int(share * len(content)) for share in zeroed)
     content[start:end] = bytes(end - start)
     path.write_bytes(content)
-    with pytest.raises(Refusal, match="cut off, damaged"):
+    with pytest.raises(Refusal, match="truncated, damaged"):
         frames(Source(path))
 
 

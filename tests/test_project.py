@@ -9,6 +9,8 @@ import zipfile
 from dataclasses import asdict
 
 import pytest
+import safetensors.torch
+import torch
 from helpers import (
     ROOT,
     assert_refused_in_one_line,
@@ -70,9 +72,10 @@ def test_a_url_is_refused_without_showing_its_password(tmp_path):
     assert "sesame" not in done.stderr
 
 
-def test_a_damaged_or_newer_model_is_refused(tmp_path):
+def test_a_damaged_foreign_or_newer_model_is_refused(tmp_path):
     for content, message in [
         (b"half", "is damaged"),
+        (safetensors.torch.save({"weight": torch.ones(1)}), "not written by FedGate"),
         (weights_file.pack({}, {"format": 99}), "has format 99"),
     ]:
         (tmp_path / "model.safetensors").write_bytes(content)
