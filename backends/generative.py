@@ -117,7 +117,7 @@ class Generative:
         return shared, [prompt[:, end:].to(self.network.device) for prompt in prompts]
 
     def letter_probabilities(self, logits: Tensor, option_count: int) -> list[float]:
-        """The probability of each option's letter. "A" and " A" are two tokens, so they are added."""
+        """The probability of each option's letter. That of "A" is the sum for the tokens "A" and " A"."""
         forms = [form for letter in LETTERS[:option_count] for form in (letter, f" {letter}")]
         ids = [self.tokenizer.encode(form, add_special_tokens=False)[-1] for form in forms]
         return logits[ids].float().softmax(0).view(option_count, 2).sum(1).tolist()

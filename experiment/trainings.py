@@ -69,15 +69,15 @@ class Training:
         return options.out / "models" / f"{self.name}-{origin[:12]}"
 
     def stored_checkpoint(self) -> Checkpoint | None:
-        """Return the stored checkpoint if it has no rounds left, or else None.
+        """Return the stored checkpoint if all its training rounds are done, or else None.
 
-        The checkpoint may still need validation or a refit, and its `finished` is then False.
+        Validation or a refit may remain to be done: `Checkpoint.finished` says whether they do.
         A checkpoint from --trained is refused unless it is finished, and was trained with this run's
         settings and videos.
         """
         file = self.folder / CHECKPOINT_FILE
         stored = checkpoints.read_checkpoint(file) if file.exists() else None
-        # Apply this run's settings. A new --refit or --segment may make the checkpoint unfinished.
+        # Apply this run's settings. If --refit or --segment has changed, validation must be redone.
         stored = stored and stored.with_policy(self.settings.policy, self.recipe.segment)
         if not self.given_folder:
             return stored if stored and not stored.rounds_left else None
@@ -153,8 +153,7 @@ def centralized_rounds(
     load_adam_state(adam, start.state)
     video_count = sum(len(site.data.validation) for site in sites)
     for loss in train.centralized(pooled, adam, start.rounds_left):
-        # In federated training, sites report the validation loss of the weights that a round began
-        # with, so do the same here. This round is not saved yet, so the checkpoint holds those weights.
+        # Like federated sites, validate the weights from before this round. The checkpoint still has them.
         for site in sites:
             site.global_model.load_state_dict(federation.checkpoint.weights)
         total = sum(site.validation_loss() for site in sites)

@@ -106,7 +106,7 @@ class Decoder:
 
     def __init__(self, container: Any, threads: int = 1) -> None:
         self.container, self.stream = container, main_track(container)
-        # With more than 4 threads, more frames would be lost if the very end of a file is damaged.
+        # Each thread holds an unfinished frame, which is lost if the file ends in damage. So use few.
         self.stream.thread_count = min(threads, 4)
         self.format = container.format.name.split(",")[0]
         self.padding = 8192 if self.format == "asf" else 4096  # bytes that may follow a packet
@@ -116,7 +116,8 @@ class Decoder:
         self.packets = 0
         self.position = 0  # in the file, where the latest packet ends
         self.other_video_packets = 0
-        self.damaged_at: list[float] = []  # timestamps of packets that fail, or follow bad bytes
+        # The timestamps of packets that cannot be decoded, or that follow bytes which FFmpeg skipped.
+        self.damaged_at: list[float] = []
 
     def declared_length(self) -> float:
         """The length in seconds from the file's header, or 0 for a format whose length is a guess."""
@@ -146,7 +147,7 @@ class Decoder:
         expected = 0.0  # the position at which the next packet should begin, at the latest
         for packet in self.all_packets():
             # In an mp4, a corrupt packet marks a truncated file. Stop here, since decoding that packet
-            # would lose earlier frames.
+            # would make the decoder discard the frames that it still holds.
             if packet.is_corrupt and self.format == "mov":
                 return
             timestamp = float(max(packet.dts or 0, packet.pts or 0) * packet.time_base)
@@ -182,7 +183,7 @@ class Decoder:
                 yield None, None
 
     def unread_share(self, file: VideoFile) -> float:
-        """The bytes of footage after the last packet, divided by the bytes before it."""
+        """The bytes of footage after the last packet that FFmpeg parsed, divided by the bytes before."""
         file.seek(self.position)
         blocks = iter(lambda: file.read(2**20), b"")
         # Recorders reserve room with zeros, and transport streams are padded with 0xff.
@@ -195,12 +196,11 @@ class Decoder:
         seconds_read = self.latest_timestamp - (self.container.start_time or 0) / 1e6
         size = self.container.size
         # An AVI may declare too many frames and still be complete. So it counts as complete if most of
-        # its bytes were read, and the file is as long as its header says.
+        # its bytes were read, and the file has as many bytes as its header declares.
         if self.format == "avi":
             overhead = 64 * self.stream.frames + 16384  # bytes of index and of headers
             is_mostly_read = self.bytes_read + overhead >= 0.75 * size
-            # In AVI, `duration` and `frames` are both numbers of frames. FFmpeg lowers `duration`
-            # if the file is shorter than its header says.
+            # FFmpeg sets `duration` equal to `frames`, unless the file has fewer bytes than declared.
             if is_mostly_read and self.stream.duration == self.stream.frames:
                 return 0.0
         # FFmpeg gives no duration for a truncated ASF file, but the file's header has the full size.

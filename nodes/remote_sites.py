@@ -104,8 +104,8 @@ class RemoteSites:
         """
         started = time.monotonic()
         timeout = self.options.round_timeout or math.inf
-        # `finished_sites` is empty until training is over. After that, the server waits only for sites
-        # that were offline during validation. One reply is enough to update the gate's threshold.
+        # After training, when `finished_sites` is no longer empty, the server stays up for sites that
+        # missed validation. It updates the gate's threshold as each one replies, so it waits for only one.
         needed = 1 if self.finished_sites else self.recipe.clients
         while len(present) < needed:
             self.while_waiting()
@@ -143,8 +143,9 @@ class RemoteSites:
     def next_task(self, site: int, reply: pb.Reply) -> pb.Task:
         """Return the task that the site has not yet done, if there is one.
 
-        Each site polls this method. `reply.join` describes the site's process and its data. If the site
-        has just finished a task, `reply.task` is that task's id, and the other fields hold the result.
+        Each site polls this method with a `Reply` message, even if it has no result yet. `reply.join`
+        always describes the site's process and its data. If the site has just finished a task,
+        `reply.task` is that task's id, and the other fields hold the result.
         """
         if self.process_ids.get(site) != reply.join.process and not self.admit(site, reply.join):
             time.sleep(1)  # before the site asks again
@@ -184,13 +185,14 @@ class RemoteSites:
                 f"this site reports {videos} training videos in {len(join.counts)} classes,"
                 f" and the limit is 1 to {wire.MAX_VIDEOS} videos in {classes} classes"
             )
-        # `join.anomalies` and `join.data` are hashes. Truncate them, to limit the checkpoint's size.
+        # `join.data` is one hash of all the site's videos. `join.anomalies` has a hash of each anomalous
+        # validation video, so that copies count once. Truncate them, to limit the checkpoint's size.
         anomalies = [digest[:16] for digest in join.anomalies]
         declaration = Declaration(list(join.counts), join.data[:64], anomalies)
         with self.changed:
             stored = self.declared.get(site, declaration)
-            # Another release may hash the same videos differently, so a declaration that it stored
-            # cannot be compared with the new one.
+            # Skip this check if an earlier version of FedGate wrote the checkpoint, since that version
+            # hashed the same videos differently.
             if self.has_begun and stored.is_from_this_release and stored != declaration:
                 raise Refusal(
                     "its data has changed since it joined: restore it, or use another --out"

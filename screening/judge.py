@@ -40,7 +40,7 @@ class Window(NamedTuple):
 class Event:
     start: float  # seconds
     end: float
-    score: float = -1.0  # the score of its highest stretch
+    score: float = -1.0  # the highest score of any of its stretches
     frames: list[float] = field(default_factory=list)  # the times of the frames chosen for the VLM
     pictures: list[str] = field(default_factory=list)  # their JPEG files, if they were stored
 
@@ -48,7 +48,7 @@ class Event:
 @dataclass
 class Verdict:
     score: float = math.nan  # the paper's score, from the mean of all windows; only for information
-    highest: float = 0.0  # the score of the highest stretch, which decides whether to send
+    highest: float = 0.0  # the highest score of any stretch, which decides whether to send
     # Each window's (start, end, score). Unlike `highest`, these scores are from before `rescore_if_dark`.
     windows: list[tuple[float, float, float]] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
@@ -109,9 +109,8 @@ class Gate:
 
     def scored_windows(self, reader: Reader, verdict: Verdict) -> Iterator[Window]:
         """Score each window. Also add the scores to the verdict, and record blank frames as lost."""
-        # A camera may be slower than the gate's --fps. A gate whose input is pixels then gets each frame
-        # several times, as in training. With --motion, the input is the changes between frames. Repeated
-        # frames would hide the motion, so they are merged.
+        # With --motion, the gate sees the differences between frames, so repeated frames are dropped.
+        # Otherwise, a slow camera's frames are repeated to reach the gate's --fps, as in training.
         if self.recipe.motion:
             all_frames = preprocess.without_repeats(reader.frames())
         else:
@@ -139,10 +138,10 @@ class Gate:
         return window._replace(log_odds=max(window.log_odds, boosted))
 
     def frames_by_window(self, frames: Iterator[Frame]) -> Iterator[list[Frame]]:
-        """Yield one list of frames for each window. The window's own frames are at the end of the list.
+        """Yield each window's frames, preceded by any frames that lie between it and the previous window.
 
-        The paper's windows are 39 frames long and begin 40 apart. The frame between two windows comes
-        first in the next list, so that it is still checked for being blank.
+        The paper's windows are 39 frames long and begin 40 apart, so one frame lies between them.
+        That frame is not scored, but is still checked for being blank.
         """
         new = list(itertools.islice(frames, self.recipe.window))
         recent: deque[Frame] = deque(maxlen=max(self.recipe.hop, self.recipe.window))
@@ -183,8 +182,8 @@ class Gate:
             event.end = stretch[-1].frames[-1].end
             score = float(self.rules.score(mean_log_odds(stretch)))
             if score > event.score:
-                event.score, highest = score, stretch
-        chosen = self.choose_frames(highest)
+                event.score, top_stretch = score, stretch
+        chosen = self.choose_frames(top_stretch)
         event.frames = [round(frame.start, 3) for frame in chosen]
         save_frames(chosen)
         return event
@@ -198,7 +197,7 @@ class Gate:
         frames, log_odds = zip(*by_time.values(), strict=True)
         chosen = vlm.even_frames(len(frames), self.policy)
         if self.policy.vlm_focus:
-            # Prefer frames with high scores. `focus` takes ranges of frames; here each holds one.
+            # Prefer frames with high scores. `focus` takes ranges of frames, so make each frame a range.
             ranges = [range(n, n + 1) for n in range(len(frames))]
             chosen = vlm_sampling.focus(ranges, self.rules.score(log_odds), self.policy.vlm_frames)
         return [frames[n] for n in chosen]
