@@ -77,7 +77,7 @@ class Training:
         """
         file = self.folder / CHECKPOINT_FILE
         stored = checkpoints.read_checkpoint(file) if file.exists() else None
-        # Apply this run's settings. If --refit or --segment has changed, validation must be redone.
+        # Apply this run's settings. A new --refit needs a refit, and a new --segment a new validation.
         stored = stored and stored.with_policy(self.settings.policy, self.recipe.segment)
         if not self.given_folder:
             return stored if stored and not stored.rounds_left else None
