@@ -324,7 +324,7 @@ def test_training_names_what_it_cannot_read_and_goes_on(tmp_path):
         find_videos(tmp_path, PAPER.folders), 3, tmp_path / ".cache", notes.append
     )
     assert "left out" in notes[0] and "empty.mp4" in notes[0]
-    assert "paused.mkv: 59.9 s of it are lost" in notes[1] and paused.seconds(1) > 60
+    assert "paused.mkv: 59.9 s of it are paused" in notes[1] and paused.seconds(1) > 60
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_the_order_of_replies_does_not_change_the_bytes(tmp_path):
     "join, message",
     [
         ({"counts": [10**9, 1]}, "the limit is 1 to 1000000"),
-        ({"counts": [0, 0]}, "declares 0"),
+        ({"counts": [0, 0]}, "reports 0"),
         ({"recipe": "{}"}, "settings have changed"),
     ],
 )
