@@ -20,7 +20,7 @@ from ..systems import SecondStage, Tested, TestSet
 from . import assign_videos, report, run_folder, write_predictions
 from .fused import fused
 from .run_folder import RunInfo, SystemDraw
-from .trainings import Training, print_estimate
+from .trainings import Training, print_estimate, training_code_hash
 
 Partition = list[list[Video]]  # each site's videos
 
@@ -139,6 +139,7 @@ def plan_trainings(
     chosen: dict[str, System], partitions: list[Partition], settings: Settings, network: Network
 ) -> dict[SystemDraw, Training]:
     """The training behind each system in each draw. A centralized system has only one draw."""
+    code_hash = training_code_hash(network)
     trainings = {}
     for draw, sites in enumerate(partitions):
         for system, (task, federated, _) in chosen.items():
@@ -150,12 +151,22 @@ def plan_trainings(
                 for number, videos in enumerate(sites):
                     name = f"site-{number}-binary"
                     trainings[SystemDraw(draw, name)] = Training(
-                        name, [videos], is_federated=False, settings=draw_settings, network=network
+                        name,
+                        [videos],
+                        is_federated=False,
+                        settings=draw_settings,
+                        network=network,
+                        code_hash=code_hash,
                     )
             elif federated or draw == 0:
                 name = f"{'f' if federated else 'c'}-{task}"
                 trainings[SystemDraw(draw, system)] = Training(
-                    name, sites, is_federated=federated, settings=draw_settings, network=network
+                    name,
+                    sites,
+                    is_federated=federated,
+                    settings=draw_settings,
+                    network=network,
+                    code_hash=code_hash,
                 )
             if system == "f-hybrid-sensitive" and sites:
                 require_sensitive_rule(trainings[SystemDraw(draw, system)])

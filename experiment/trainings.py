@@ -30,6 +30,14 @@ from ..runtime.weights_file import MODEL_FILE, SavedModel
 from . import assign_videos, launch
 
 
+def training_code_hash(network: Network) -> str:
+    """A hash of the network's layers, and of the code that trains it."""
+    model = network(2)  # built only so that its layers can go into the hash
+    # The user's script and the network's module may hold training code too.
+    code = provenance.code_hash(provenance.TRAINING_FILES, "__main__", type(model).__module__)
+    return storage.fingerprint(str(model), code)
+
+
 @dataclass(frozen=True)
 class Training:
     name: str  # such as f-binary
@@ -37,6 +45,7 @@ class Training:
     is_federated: bool
     settings: Settings
     network: Network  # builds a model, given its number of classes
+    code_hash: str  # from `training_code_hash`
 
     @property
     def recipe(self) -> Recipe:
@@ -57,14 +66,11 @@ class Training:
         if self.given_folder:
             return self.given_folder
         options = self.settings.options
-        network = self.network(2)  # built only so that its layers can go into the hash
         origin = storage.fingerprint(  # all that the weights depend on
             asdict(self.recipe) | {"segment": None},  # --segment changes only the thresholds
             [site.declaration.data for site in self.sites],
             options.precision,
-            str(network),
-            # The user's script and the network's module may hold training code too.
-            provenance.code_hash(provenance.TRAINING_FILES, "__main__", type(network).__module__),
+            self.code_hash,
         )
         return options.out / "models" / f"{self.name}-{origin[:12]}"
 
