@@ -29,6 +29,8 @@ from .reader import SIDE, Reader
 # What the pixels depend on besides the video: the code, and the size that large frames are first scaled to.
 DECODER_VERSION = provenance.code_hash(provenance.DECODING_FILES), MAX_VLM_SIZE
 
+CACHE_FILES = f"{storage.FINGERPRINT_PATTERN}.u8", f"{storage.PARTIAL}*"  # whole, and half-written
+
 
 class Trailer(NamedTuple):
     frames: int  # how many the file holds
@@ -48,8 +50,9 @@ def decode(source: Source, fps: float, file: Path) -> Trailer:
     coverage, digest = reader.coverage, hashlib.sha256()
     with storage.atomic(file, private=True) as out:
         for frame in reader.frames():
-            out.write(frame.pixels.tobytes() * frame.repeats)
-            digest.update(frame.pixels.tobytes() * frame.repeats)
+            content = frame.pixels.tobytes() * frame.repeats
+            out.write(content)
+            digest.update(content)
         if coverage.is_machine_fault:
             raise Refusal(f"cannot read {source.path} ({coverage.error}): fix that, and run again")
         if coverage.unusable_because():
@@ -123,9 +126,7 @@ def prune(folder: Path, wanted: set[Path]) -> None:
     """
     for file in set(folder.iterdir()) - wanted:
         with suppress(OSError):  # another job may be pruning too
-            is_cache_file = file.match(f"{storage.FINGERPRINT_PATTERN}.u8") or file.match(
-                f"{storage.PARTIAL}*"
-            )
+            is_cache_file = any(map(file.match, CACHE_FILES))
             if is_cache_file and file.stat().st_mtime < time.time() - DAY and not is_current(file):
                 file.unlink()
 
