@@ -173,9 +173,8 @@ class DrawMetrics(NamedTuple):
     auc: float
     miss_rate: float  # under the conformal rule, as is the next
     false_alarm_rate: float
-    changed_decisions: (
-        int  # when it scores in the other precision, under the rule that changes most
-    )
+    # The decisions that change when the gate scores in the other precision, under the worse rule.
+    changed_decisions: int
 
 
 def sent_by_rule(window_logits: list[ndarray], rules: Rules, segment: int) -> dict[str, ndarray]:

@@ -1,4 +1,4 @@
-"""Test the second stage alone, zero-frame among the four incident classes. Prints a Markdown table.
+"""Test the second stage alone, zero-shot among the four incident classes. Prints a Markdown table.
 
 python bench/incidents.py captions DIR      compare captions for SigLIP 2, on DIR/Train
 python bench/incidents.py test DIR VLM...   test each VLM on DIR/Test

@@ -118,6 +118,7 @@ class Gate:
         numbered = enumerate(self.frames_by_window(all_frames))
         length = self.recipe.window
         total_log_odds = 0.0
+        # Batches stay small on a GPU too, since each window holds its frames at the VLM's size.
         while batch := list(itertools.islice(numbered, min(self.recipe.batch, SMALL_BATCH))):
             batch_clips = [clip_of(frames[-length:], self.recipe) for _, frames in batch]
             scored = zip(batch, batch_clips, self.log_odds(batch_clips), strict=True)

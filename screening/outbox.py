@@ -118,9 +118,8 @@ class Outbox:
         problem = self.connection.call("Describe", pb.Empty()).vlm_problem
         if problem:
             raise Refusal(problem)
-        self.connection.last_problem = (
-            ""  # so that the next problem is printed, even if it is the same
-        )
+        # Forget the last problem, so that the next one is printed even if it has the same cause.
+        self.connection.last_problem = ""
         stills = self.store.stills_to_send(record["segments"][number])
         new_total = {"bytes_sent": record["bytes_sent"] + stills.size}
         hashes = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs]

@@ -335,9 +335,8 @@ def test_whichever_seek_fails_it_is_a_fault_of_the_machine(tmp_path, monkeypatch
 
         with monkeypatch.context() as patch:
             patch.setattr(video, "VideoFile", type("OnShare", (video.VideoFile, Disk), {}))
-            reader = Reader(Source(path), 3, None)
-            list(reader.frames())
-        return next(numbers), reader.coverage
+            _, coverage = frames_and_coverage(path)
+        return next(numbers), coverage
 
     seeks, healthy = read_video(failing_seek=None)
     assert seeks > 2 and not healthy.is_machine_fault
