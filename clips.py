@@ -46,10 +46,10 @@ def all_windows(video_length: int, recipe: Recipe) -> list[range]:
 
 
 def to_input(
-    clips: ndarray, recipe: Recipe, device: torch.device, rng: Generator | None = None
+    clips: ndarray | Tensor, recipe: Recipe, device: torch.device, rng: Generator | None = None
 ) -> Tensor:
     """(B, T, 64, 64, 3) uint8 -> (B, 3, T, size, size) from -1 to 1."""
-    x = torch.from_numpy(clips).to(device)  # as uint8, a quarter of the bytes
+    x = torch.as_tensor(clips).to(device)  # as uint8, a quarter of the bytes
     if x.is_floating_point():  # an addition: features, as in examples/features.py
         return x
     x = x.permute(0, 1, 4, 2, 3) / 255  # (B, T, 3, 64, 64)

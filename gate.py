@@ -11,9 +11,8 @@ from tqdm import tqdm
 
 from . import clips
 from .beyond.precision import Hardware
-from .beyond.speed import scoring_batch
+from .beyond.speed import for_scoring, scoring_batch
 from .config import ANOMALY, NORMAL, Recipe
-from .model import for_scoring
 from .partition import Video
 
 

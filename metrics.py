@@ -1,12 +1,11 @@
 """The paper's metrics, in NumPy. What is undefined is NaN.
 
 Labels and predictions are class indices (N,), scores are (N, C), and the last class is the normal one.
+This file needs only NumPy, so you can copy it into another project.
 """
 
 import numpy as np
 from numpy import ndarray
-
-from .config import ANOMALY
 
 # The prediction for a video whose class the VLM did not name. It is never right.
 NO_LABEL = -1
@@ -111,8 +110,9 @@ def summary(
         "sent": share(sent),
     }
     if is_gate:
-        values["f1"] = f1(label == ANOMALY, predicted == ANOMALY)
-        values["auc"] = auc(label == ANOMALY, scores[:, ANOMALY])
+        anomaly = 0  # a gate has only this class besides the normal one
+        values["f1"] = f1(label == anomaly, predicted == anomaly)
+        values["auc"] = auc(label == anomaly, scores[:, anomaly])
         values["ece"] = ece(label, scores)
     else:
         values["f1"] = f1_macro(label, predicted, classes)

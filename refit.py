@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from . import gate
-from .model import Weights, for_scoring
+from .beyond.speed import for_scoring
+from .model import Weights
 from .train import Trainer, targets
 
 NEVER = -30.0  # the logit of a class that no site has

@@ -62,7 +62,8 @@ def random_video() -> "ndarray":
 def time_fedgate_cnn(name: str) -> float:
     """Time a training step on 4 clips, or the scoring of 8 windows, on the best device."""
     from fedgate import gate, train
-    from fedgate.model import for_scoring, new_model
+    from fedgate.beyond.speed import for_scoring
+    from fedgate.model import new_model
     from fedgate.partition import Video
     from fedgate.runtime import machine
 

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+
+from . import speed
 
 
 def needs_float32(operation: Callable, x: Tensor) -> bool:
@@ -40,6 +42,11 @@ class Hardware(NamedTuple):
     @property
     def precision(self) -> str:
         return "bfloat16" if self.bfloat16 else "float32"
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        """Move a new model to the device, in its fastest form."""
+        speed.rearrange(model)
+        return model.to(self.device)
 
     @contextmanager
     def autocast(self) -> Iterator[None]:

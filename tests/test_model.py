@@ -1,17 +1,24 @@
+import copy
+import shutil
+import sys
+
 import pytest
 import textbook
 import torch
+from helpers import ROOT, run_command
 from torch import nn
 from torch.testing import assert_close
 
-from fedgate.model import LiteCNN3D, for_scoring
+from fedgate.beyond.precision import CPU
+from fedgate.beyond.speed import for_scoring
+from fedgate.model import LiteCNN3D
 
 
 @pytest.fixture
 def twins():
     """The textbook network, and ours with its weights. A conv's bias moves into BatchNorm's running mean."""
     torch.manual_seed(0)
-    plain, ours = textbook.network(2), LiteCNN3D(2)
+    plain, ours = textbook.network(2), CPU.prepare(LiteCNN3D(2))
     for n, block in enumerate(ours.blocks):
         conv, norm = plain[4 * n], plain[4 * n + 1]
         nn.init.normal_(norm.weight)
@@ -64,3 +71,37 @@ def test_a_kernel_that_is_computed_is_not_folded(norm):
     norm(model.blocks[0].conv)
     with torch.inference_mode():
         assert_close(model(x), for_scoring(model)(x), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [nn.ReLU(), nn.MaxPool3d((2, 2, 2))],
+        [nn.ReLU(), nn.MaxPool3d((2, 2, 2), stride=1)],
+        [nn.ReLU(), nn.MaxPool3d((2, 2, 2), ceil_mode=True)],
+        [nn.ReLU(), nn.MaxPool3d(3, padding=1)],
+        [nn.GELU(), nn.MaxPool3d((2, 2, 2))],  # these two do not commute
+        [nn.BatchNorm3d(4, track_running_stats=False)],
+    ],
+)
+def test_the_speed_tricks_leave_an_edited_networks_outputs_alone(layers):
+    torch.manual_seed(0)
+    plain, x = nn.Sequential(nn.Conv3d(3, 4, 3), *layers).eval(), torch.randn(2, 3, 7, 9, 9)
+    fast = for_scoring(CPU.prepare(copy.deepcopy(plain)))
+    with torch.inference_mode():
+        assert_close(fast(x), plain(x))
+
+
+def test_the_model_and_the_metrics_work_when_copied_alone(tmp_path):
+    for name in ("model.py", "metrics.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    program = """
+import sys, metrics, numpy as np
+assert "torch" not in sys.modules
+label, scores = np.array([0, 0, 1, 1]), np.array([[.9, .1], [.4, .6], [.6, .4], [.2, .8]])
+print(metrics.summary(label, scores.argmax(1), label == 0, scores, is_gate=True)["auc"])
+import model, torch
+print(*model.LiteCNN3D(5)(torch.zeros(2, 3, 20, 32, 32)).shape, "fedgate" in sys.modules)
+"""
+    done = run_command(sys.executable, "-c", program, cwd=tmp_path)
+    assert done.stdout == "0.75\n2 5 False\n", done.stderr

@@ -38,7 +38,7 @@ def gradient_errors(frames, device="cpu"):
     """For each block, given the same input in both precisions: the kernel gradient's relative error."""
     torch.manual_seed(frames)
     x, errors = torch.randn(2, 3, frames, 4, 4), []
-    for block in LiteCNN3D(2).to(device).blocks:
+    for block in Hardware(torch.device(device)).prepare(LiteCNN3D(2)).blocks:
         x = x.to(device).contiguous(memory_format=torch.channels_last_3d)
         gradients, direction = [], torch.randn_like(block(x))
         for bfloat16 in (False, True):
@@ -97,15 +97,14 @@ def test_auto_never_takes_apples_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])
-def test_the_quick_pooling_gives_torchs_own_scores_and_gradients(bfloat16, monkeypatch):
-    def results():
+def test_the_quick_pooling_gives_torchs_own_scores_and_gradients(bfloat16):
+    def results(prepare):
         torch.manual_seed(0)
-        network, x = LiteCNN3D(2), torch.randn(2, 3, 5, 35, 35)
+        network, x = prepare(LiteCNN3D(2)), torch.randn(2, 3, 5, 35, 35)
         with Hardware(CPU.device, bfloat16).autocast():
             gradients = torch.autograd.grad(network(x).sum(), list(network.parameters()))
             with torch.inference_mode():
                 return [network.eval()(x), *gradients]
 
-    ours = results()
-    monkeypatch.setattr("fedgate.model.max_pool", torch.nn.functional.max_pool3d)
-    assert all(map(torch.equal, ours, results()))
+    plain = results(lambda network: network.to(memory_format=torch.channels_last_3d))
+    assert all(map(torch.equal, results(CPU.prepare), plain))
