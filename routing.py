@@ -10,7 +10,12 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from .beyond import conformal, platt
-from .config import Policy
+from .config import Policy, Refusal
+
+NO_SENSITIVE_RULE = (
+    "the sensitive rule needs normal and anomalous validation videos:"
+    " raise --validation, or give --temperature 1.2 --p-low 0.5 --h-low 0.69"
+)
 
 
 def sigmoid(log_odds: ndarray) -> ndarray:
@@ -46,6 +51,8 @@ class Rules:
         # Each rule says what is kept, so that a NaN is never taken for normal.
         if rule == "fixed":
             return ~(self.score(log_odds) < self.threshold)
+        if not self.has("sensitive"):
+            raise Refusal(NO_SENSITIVE_RULE)
         p = self.score(log_odds, self.temperature)
         return ~((p < self.p_low) & (entropy(p) < self.h_low))
 

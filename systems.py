@@ -105,19 +105,24 @@ def hybrid_label(sent: ndarray, named: ndarray, classes: Classes) -> ndarray:
     return np.where(sent, named, classes.normal)
 
 
+def frames_to_send(
+    length: int, window_scores: ndarray, recipe: Recipe, policy: Policy
+) -> list[int]:
+    """Which frames of a flagged video go to the VLM."""
+    if policy.vlm_focus:  # an addition
+        windows = clips.all_windows(length, recipe)
+        return vlm_sampling.focus(windows, window_scores, policy.vlm_frames)
+    return vlm.even_frames(length, policy)
+
+
 def hybrid(test: TestSet, model: Tested, rule: str, second_stage: SecondStage) -> Predictions:
     """Systems 6 and 7: the gate keeps a video as normal, or sends it, and the VLM names the anomaly."""
     classes, policy = test.recipe.classes, test.policy
     sent = model.rules.sends(rule, model.log_odds)
     answers = [Answer(np.zeros((1, len(classes))))] * len(sent)
     for i in tqdm(np.flatnonzero(sent), f"{rule} rule", unit="video", delay=1, disable=None):
-        length = len(test.videos[i].frames())
-        chosen = vlm.even_frames(length, policy)
-        if policy.vlm_focus:  # an addition
-            p = model.rules.score(gate.log_odds(model.logits[i]))
-            chosen = vlm_sampling.focus(
-                clips.all_windows(length, test.recipe), p, policy.vlm_frames
-            )
+        p = model.rules.score(gate.log_odds(model.logits[i]))  # (W,)
+        chosen = frames_to_send(len(test.videos[i].frames()), p, test.recipe, policy)
         answers[i] = second_stage(test.videos[i], chosen, [vlm.hybrid_offer(policy)])
     named = metrics.most_likely(np.array([answer.probabilities[0] for answer in answers]))
     predicted = hybrid_label(sent, named, classes)

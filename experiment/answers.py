@@ -9,7 +9,6 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from ..backends.remote import RemoteVLM
 from ..config import Refusal
 from ..footage.listing import Source
 from ..footage.names import VideoOnDisk
-from ..footage.reader import Reader, with_repeats
+from ..footage.reader import Reader
 from ..partition import Video
 from ..runtime import machine, provenance, storage
 from ..runtime.settings import Settings
@@ -102,8 +101,7 @@ class CachedVLM:
 def read_stills(source: Source, fps: float, chosen: Sequence[int], side: int) -> vlm.Stills:
     """Read the chosen frames from the original footage, since the cached frames are only 64x64."""
     reader = Reader(source, fps)
-    up_to_last = islice(with_repeats(reader.frames(), fps), chosen[-1] + 1)
-    frames = [frame for number, frame in enumerate(up_to_last) if number in chosen]
+    frames = reader.frames_at(chosen)
     if len(frames) < len(chosen):
         cause = reader.coverage.error or "it has become shorter since it was scored"
         raise Refusal(f"cannot read {source.path} ({cause}): run this again")

@@ -3,8 +3,8 @@
 import io
 import math
 import re
-from collections.abc import Callable, Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +51,7 @@ class Reader:
         self.source, self.fps, self.source_fps, self.threads = source, fps, source_fps, threads
         self.stats = source.stats() if stats is None else stats
         self.coverage = Coverage(period=1 / fps)
+        self.taken = 0  # samples so far
 
     def frames(self) -> Iterator[Frame]:
         try:
@@ -75,12 +76,16 @@ class Reader:
             self.coverage.error = str(getattr(error, "strerror", None) or error) or repr(error)
             self.coverage.is_machine_fault = isinstance(error, OSError | MemoryError)
 
+    def frames_at(self, chosen: Sequence[int]) -> list[Frame]:
+        """The frames with these ascending numbers, as training counts them. Fewer if reading fails."""
+        up_to_last = islice(with_repeats(self.frames(), self.fps), chosen[-1] + 1)
+        return [frame for number, frame in enumerate(up_to_last) if number in chosen]
+
     def sample(self, timed: TimedFrames, to_image: Callable) -> Iterator[Frame]:
         """Yield the frames that are on show at a sampling time. Each is on show until the next begins.
 
         Sampling times are counted on a clock that stops during a gap.
         """
-        taken = 0  # samples so far
         # Each frame, its start on the sampling clock, and the length of the gaps before it.
         frames = (
             (frame, start - self.coverage.gap_seconds, self.coverage.gap_seconds)
@@ -91,15 +96,15 @@ class Reader:
             # The number of sampling times before this frame's end. Video files round their timestamps,
             # so the tolerance is 2 ms.
             due = math.ceil((until - 0.002) * self.fps)
-            if due > taken:
+            if due > self.taken:
                 image = to_image(frame)
                 pixels = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
                 image.thumbnail((MAX_VLM_SIZE, MAX_VLM_SIZE))  # to bound the memory
-                start, end = taken / self.fps + gaps_before, due / self.fps + gaps_before
-                yield Frame(image, pixels, start, end, repeats=due - taken)
-                taken = due
+                start, end = self.taken / self.fps + gaps_before, due / self.fps + gaps_before
+                yield Frame(image, pixels, start, end, repeats=due - self.taken)
+                self.taken = due
                 self.coverage.seconds = max(self.coverage.seconds, until + gaps_before)
-        if not taken:
+        if not self.taken:
             raise ValueError("nothing in it can be decoded")
 
     def timed_images(self) -> TimedFrames:

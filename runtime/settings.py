@@ -53,8 +53,8 @@ class Options:
     key: Path | None = setting(None, "this site's key file [./site-*.pem]", roles="client screen")
     videos: Path | None = setting(None, "train only on the videos named in this file", roles="client")
     rule: str = setting(
-        "conformal", "the rule that decides what is sent", of=("conformal", "fixed", "sensitive"),
-        roles="screen"
+        "conformal", "the rule that decides what is sent; the paper's two judge a video as a whole",
+        of=("conformal", "fixed", "sensitive", "paper", "paper-sensitive"), roles="screen"
     )
     watch: bool = setting(False, "go on screening new files as they appear", roles="screen")
     settle: float = setting(

@@ -63,10 +63,7 @@ def lowest_score_sent(rules: routing.Rules, rule: str) -> float:
 
 def missing_threshold_error(rule: str, policy: Policy) -> Refusal:
     if rule == "sensitive":
-        return Refusal(
-            "the sensitive rule needs normal and anomalous validation videos:"
-            " raise --validation, or give --temperature 1.2 --p-low 0.5 --h-low 0.69"
-        )
+        return Refusal(routing.NO_SENSITIVE_RULE)
     return Refusal(
         f"--max-miss {policy.max_miss} needs at least {conformal.anomalies_needed(policy.max_miss)}"
         " validation anomalies: train with more footage, raise --max-miss, or screen with --rule fixed"

@@ -35,7 +35,7 @@ class PictureBudget:
                 events[-1].append(Picture(round(frame.start, 3), self.scratch.tell(), len(jpeg)))
                 self.scratch.write(jpeg)
 
-    def within(self, max_bytes: int) -> list[list[Picture]]:
+    def within(self, max_bytes: float) -> list[list[Picture]]:
         """Each event's pictures: the first of `choices` within `max_bytes`, or else the smallest."""
         for events in self.choices():
             if sum(picture.size for pictures in events for picture in pictures) <= max_bytes:

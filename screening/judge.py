@@ -1,7 +1,8 @@
-"""Applies a saved gate to one recording, in one pass that holds only the latest frames in memory.
+"""Applies a saved gate to one recording, and holds only the latest frames in memory.
 
 The gate scores each window of frames. A stretch is a few consecutive windows (--segment), and it is
 flagged if their mean score reaches the threshold. Flagged stretches that touch make one event.
+Under the paper's two rules, the only stretch is the whole video.
 """
 
 import itertools
@@ -16,17 +17,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .. import clips, gate, vlm
+from .. import clips, gate, systems, vlm
 from ..beyond import conformal, vlm_sampling
-from ..beyond.speed import SMALL_BATCH
+from ..beyond.speed import SMALL_BATCH, for_scoring
 from ..config import Recipe, Refusal
 from ..footage import listing
 from ..footage.coverage import Coverage, Spans
 from ..footage.reader import Frame, Reader, with_repeats
-from ..model import for_scoring
 from ..runtime import machine, site_records, weights_file
 from ..runtime.settings import Options
 from . import preprocess
+
+# The values of --rule that judge a video as a whole, each with the routing rule that it applies.
+PAPER_RULES = {"paper": "fixed", "paper-sensitive": "sensitive"}
 
 
 class Window(NamedTuple):
@@ -47,7 +50,7 @@ class Event:
 
 @dataclass
 class Verdict:
-    score: float = math.nan  # the paper's score, from the mean of all windows; only for information
+    score: float = math.nan  # the paper's score, from the mean of all windows
     highest: float = 0.0  # the highest score of any stretch, which decides whether to send
     # Each window's (start, end, score). Unlike `highest`, these scores are from before `rescore_if_dark`.
     windows: list[tuple[float, float, float]] = field(default_factory=list)
@@ -71,12 +74,14 @@ class Gate:
         self.recipe = saved.recipe  # how frames become the model's input
         self.policy = saved.policy  # the settings for thresholds and for the VLM
         self.hardware = machine.hardware(options)
-        self.rule = options.rule  # "conformal", "fixed" or "sensitive": which threshold is used
-        if not self.rules.has(self.rule):
-            raise site_records.missing_threshold_error(self.rule, self.policy)
+        self.rule = options.rule
+        self.is_papers_rule = self.rule in PAPER_RULES
+        self.routing_rule = PAPER_RULES.get(self.rule, self.rule)  # which threshold is used
+        if not self.rules.has(self.routing_rule):
+            raise site_records.missing_threshold_error(self.routing_rule, self.policy)
         self.model = for_scoring(saved.restore(self.hardware))
         self.id = weights_file.gate_id(packed)
-        self.threshold = site_records.lowest_score_sent(self.rules, self.rule)
+        self.threshold = site_records.lowest_score_sent(self.rules, self.routing_rule)
 
     def judge(self, path: str | Path, fps: float | None = None) -> Verdict:
         """Screen a video file, or a folder with the frames of one video, 1 / `fps` seconds apart."""
@@ -99,19 +104,47 @@ class Gate:
         )
 
     def screen(self, reader: Reader, save_frames: SaveFrames) -> Verdict:
-        verdict = Verdict()  # the two generators below fill in its scores as they run
-        flagged = self.flagged_stretches(self.scored_windows(reader, verdict), verdict)
-        for _, group in itertools.groupby(flagged, lambda pair: pair[0]):  # by the event's number
-            verdict.events.append(self.event((stretch for _, stretch in group), save_frames))
+        verdict = Verdict()  # the steps below fill in its scores as they run
+        if self.is_papers_rule:
+            self.judge_whole_video(reader, verdict, save_frames)
+        else:
+            self.find_events(reader, verdict, save_frames)
         verdict.doubt = reader.coverage.unusable_because() or reader.coverage.warning
         verdict.unseen = reader.coverage.unseen
         return verdict
+
+    def judge_whole_video(self, reader: Reader, verdict: Verdict, save_frames: SaveFrames) -> None:
+        """Decide as `systems.hybrid` does. A flagged video is one event."""
+        log_odds = np.array([window.log_odds for window in self.scored_windows(reader, verdict)])
+        if not log_odds.size:  # nothing could be read
+            return
+        verdict.highest = verdict.score
+        if not self.rules.sends(self.routing_rule, log_odds.mean()):
+            return
+        window_scores = self.rules.score(log_odds)
+        chosen = systems.frames_to_send(reader.taken, window_scores, self.recipe, self.policy)
+        # The frames to send depend on the video's length, so they are fetched in a second pass.
+        again = self.reader(reader.source, reader.source_fps)
+        frames = again.frames_at(chosen)
+        if len(frames) < len(chosen) or reader.source.stats() != reader.stats:
+            reader.coverage.error = again.coverage.error or "it changed while it was read"
+            reader.coverage.is_machine_fault |= again.coverage.is_machine_fault
+            return
+        times = [round(frame.start, 3) for frame in frames]
+        verdict.events.append(Event(0.0, reader.coverage.seconds, verdict.score, times))
+        save_frames(frames)
+
+    def find_events(self, reader: Reader, verdict: Verdict, save_frames: SaveFrames) -> None:
+        windows = map(self.rescore_if_dark, self.scored_windows(reader, verdict))
+        flagged = self.flagged_stretches(windows, verdict)
+        for _, group in itertools.groupby(flagged, lambda pair: pair[0]):  # by the event's number
+            verdict.events.append(self.event((stretch for _, stretch in group), save_frames))
 
     def scored_windows(self, reader: Reader, verdict: Verdict) -> Iterator[Window]:
         """Score each window. Also add the scores to the verdict, and record blank frames as lost."""
         # With --motion, the gate sees the differences between frames, so repeated frames are dropped.
         # Otherwise, a slow camera's frames are repeated to reach the gate's --fps, as in training.
-        if self.recipe.motion:
+        if self.recipe.motion and not self.is_papers_rule:
             all_frames = preprocess.without_repeats(reader.frames())
         else:
             all_frames = with_repeats(reader.frames(), self.recipe.fps)
@@ -121,19 +154,19 @@ class Gate:
         # Batches stay small on a GPU too, since each window holds its frames at the VLM's size.
         while batch := list(itertools.islice(numbered, min(self.recipe.batch, SMALL_BATCH))):
             batch_clips = [clip_of(frames[-length:], self.recipe) for _, frames in batch]
-            scored = zip(batch, batch_clips, self.log_odds(batch_clips), strict=True)
-            for (number, frames), clip, log_odds in scored:
+            for (number, frames), log_odds in zip(batch, self.log_odds(batch_clips), strict=True):
                 all_blank = record_blank_frames(frames, reader.coverage)
                 total_log_odds += log_odds
                 verdict.score = float(self.rules.score(total_log_odds / (number + 1)))
                 window = Window(number, frames[-length:], log_odds, all_blank)
                 score = float(self.rules.score(log_odds))
                 verdict.windows.append((window.frames[0].start, window.frames[-1].end, score))
-                yield window if all_blank else self.rescore_if_dark(window, clip)
+                yield window
 
-    def rescore_if_dark(self, window: Window, clip: np.ndarray) -> Window:
+    def rescore_if_dark(self, window: Window) -> Window:
         """Score a low-contrast clip again with its contrast boosted, and keep the higher score."""
-        if preprocess.contrast(clip) >= preprocess.LOW_CONTRAST:
+        clip = clip_of(window.frames, self.recipe)
+        if window.is_blank or preprocess.contrast(clip) >= preprocess.LOW_CONTRAST:
             return window
         (boosted,) = self.log_odds([preprocess.boost_contrast(clip)])
         return window._replace(log_odds=max(window.log_odds, boosted))
@@ -170,7 +203,7 @@ class Gate:
             for stretch in conformal.stretches(group, self.recipe.segment):
                 log_odds = mean_log_odds(stretch)
                 verdict.highest = max(verdict.highest, float(self.rules.score(log_odds)))
-                if self.rules.sends(self.rule, log_odds):
+                if self.rules.sends(self.routing_rule, log_odds):
                     if stretch[0].number > last_flagged + 1:
                         event_number += 1
                     last_flagged = stretch[-1].number

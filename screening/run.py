@@ -1,5 +1,6 @@
 """--role screen: apply the gate to new footage, and put a few pictures of each event in the outbox."""
 
+import math
 import tempfile
 import threading
 import time
@@ -104,12 +105,13 @@ class Screener:
         recording.due_at = time.monotonic() + RETRY_SECONDS  # when to retry, if this attempt fails
         reader = self.gate.reader(recording.source, self.source_fps, recording.stats)
         if not self.cached_status(recording):
-            self.log_verdict(recording, self.screen(reader, recording.size), reader)
+            max_bytes = math.inf if self.gate.is_papers_rule else recording.size
+            self.log_verdict(recording, self.screen(reader, max_bytes), reader)
             self.last_problem = ""
         if not reader.coverage.is_machine_fault:
             recording.screened_by, recording.due_at = self.gate.id, 0.0
 
-    def screen(self, reader: Reader, max_bytes: int) -> Verdict:
+    def screen(self, reader: Reader, max_bytes: float) -> Verdict:
         """Run the gate, and store the pictures of the events that it finds."""
         # The scratch file is unnamed, so the system deletes it even if this process is killed.
         with tempfile.TemporaryFile(dir=self.options.out) as scratch:
