@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -15,9 +17,12 @@ import torch
 from helpers import (
     ROOT,
     TINY,
+    arguments,
+    assert_refused_in_one_line,
     copy_of_the_code,
     eventually,
     in_one_process,
+    jpegs_in,
     model_server,
     node_starter,
     run_command,
@@ -35,7 +40,7 @@ from fedgate import clips, partition, train
 from fedgate.beyond import fusion
 from fedgate.beyond.precision import CPU
 from fedgate.config import SYSTEMS, Refusal
-from fedgate.experiment import assign_videos, compare, run, trainings
+from fedgate.experiment import assign_videos, compare, inputs, predictions, trainings
 from fedgate.model import BACKBONE
 from fedgate.runtime import checkpoints, weights_file
 from fedgate.screening import preprocess
@@ -163,6 +168,52 @@ def test_screening_decides_as_the_experiment_did(
     status = {"0": "kept", "1": "classified"}
     gate_rows = rows(full_run.out, "f-binary")
     assert screened == {row["video"]: status[row["sent_conformal"]] for row in gate_rows}
+
+
+@pytest.mark.parametrize(
+    "rule, system", [("paper", "f-hybrid"), ("paper-sensitive", "f-hybrid-sensitive")]
+)
+def test_the_papers_rules_send_what_the_experiments_hybrids_sent(
+    full_run, server_folder, experiment, no_training, scenes, tmp_path, rule, system
+):
+    def pictures(http):
+        return sorted(jpegs_in(request) for request in http.requests)
+
+    with model_server() as http:
+        out = experiment(vlm=http.url, platt=True, systems=system, trained=server_folder)
+        in_the_experiment = pictures(http)
+        http.requests.clear()
+        with serving(server_folder / "binary", vlm=http.url, platt=True) as hub:
+            options = hub.options(
+                rule=rule, device="cpu", precision="float32", out=tmp_path / "site"
+            )
+            screen.run([scenes.data / "Test"], options)
+        assert pictures(http) == in_the_experiment != []
+    screened = {video: line["predicted"] for video, line in states(tmp_path / "site").items()}
+    assert screened == {row["video"]: row["predicted"] for row in rows(out, system)}
+
+
+def test_the_whole_paper_on_one_page_predicts_as_the_run_over_grpc(full_run, scenes, tmp_path):
+    whole_paper = runpy.run_path(str(ROOT / "examples/whole_paper.py"))
+    places = {"data": scenes.data, "cache": scenes.cache, "out": tmp_path}
+    settings = tiny(**full_run.settings | places, device="cpu", precision="float32", threads=1)
+    said = dict(whole_paper["run"](settings))
+    assert list(said) == list(SYSTEMS)
+    for system, ours in said.items():
+        stored = predictions.read(full_run.out / f"predictions/{system}.csv")
+        for name in ("label", "predicted", "sent", "scores"):
+            assert np.array_equal(getattr(ours, name), getattr(stored, name)), (system, name)
+
+
+def test_the_whole_paper_prints_a_line_a_system_or_refuses_a_flag(scenes, tmp_path):
+    command = [sys.executable, ROOT / "examples/whole_paper.py"]
+    flags = arguments(TINY | {"data": scenes.data, "cache": scenes.cache, "rounds": 1})
+    lines = run_command(*command, *flags, cwd=tmp_path).stdout.splitlines()
+    assert [line.split()[0] for line in lines] == list(SYSTEMS)[:4]
+    assert re.fullmatch(r"f-multi +F1 \d\.\d{3}  AUC \d\.\d{3}  sent 0%", lines[-1])
+    refused = run_command(*command, *flags, "--draws", 3, cwd=tmp_path)
+    assert_refused_in_one_line(refused, "cannot honour --draws")
+    assert len(command[1].read_text().splitlines()) <= 120
 
 
 def test_the_same_command_again_repeats_no_work(full_run, copied_run, experiment, no_training):
@@ -351,6 +402,7 @@ def clone(start, scenes, tmp_path):
     """A copy of the code to edit, with the diffs of docs/recipes.md."""
     root = copy_of_the_code(tmp_path / "copy")
     diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    names = ["backbone", "fedprox", "fedavgm", "fedbn", "some_sites", "cuda_graphs"]
     usual = TINY | {"data": scenes.data, "cache": scenes.cache, "systems": "f-binary"}
 
     def apply(patch):
@@ -361,7 +413,7 @@ def clone(start, scenes, tmp_path):
         root=root,
         apply=apply,
         run=lambda **more: start("all", root=root, **usual | {"in_process": True} | more),
-        **dict(zip(["backbone", "fedprox", "fedavgm", "fedbn", "cuda_graphs"], diffs, strict=True)),
+        **dict(zip(names, diffs, strict=True)),
     )
 
 
@@ -392,6 +444,31 @@ def test_only_an_edit_that_can_change_the_weights_trains_again(clone, tmp_path):
         weights_file.read_model, tmp_path.glob("runs/all/models/*/model.safetensors")
     )
     assert not same_weights(first.weights, second.weights)
+
+
+def test_the_recipe_for_some_of_the_sites_averages_two_in_each_round(clone, tmp_path):
+    clone.apply(clone.some_sites)
+    clone.run(rounds=4).ends(0)
+    file = trained(tmp_path / "runs/all").with_name("checkpoint.safetensors")
+    took_part = [tuple(record.sites) for record in checkpoints.read_checkpoint(file).history]
+    assert set(map(len, took_part)) == {2}
+    assert len(set(took_part)) > 1
+
+
+def test_the_exported_gate_gives_the_papers_score(full_run, scenes, tmp_path, monkeypatch):
+    recipes = (ROOT / "docs/recipes.md").read_text()
+    export, use = re.findall(r"```python\n(.*?)```", recipes.split("## Export")[1], re.DOTALL)
+    shutil.copy(trained(full_run.out), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(export, {})
+    recipe = tiny().recipe
+    for video, row in zip(scenes.test[:2], rows(full_run.out, "f-binary"), strict=False):
+        frames = video.frames()
+        windows = clips.all_windows(len(frames), recipe)
+        pixels = np.stack([frames[clips.positions(len(frames), w.start, recipe)] for w in windows])
+        names = {"torch": torch, "pixels": torch.from_numpy(pixels)}
+        exec(use, names)
+        assert names["p"].item() == approx(float(row["score_Anomaly"]), abs=1e-4)
 
 
 def test_the_recipe_for_a_gpu_applies_and_trains(clone):
@@ -504,4 +581,4 @@ def test_refusals_come_before_training(experiment, tmp_path, changes, message):
 def test_trained_models_keep_their_classes_and_their_policy(tmp_path):
     stored = tiny(classes=ROOT / "examples/fights.toml", platt=True)
     checkpoints.Checkpoint({}, *stored[:2]).write(tmp_path / "binary/checkpoint.safetensors")
-    assert run.choose_settings("paper", {"trained": tmp_path})[:2] == stored[:2]
+    assert inputs.choose_settings("paper", {"trained": tmp_path})[:2] == stored[:2]

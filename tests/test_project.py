@@ -115,9 +115,9 @@ def test_the_method_imports_no_plumbing():
         ), file
 
 
-def test_additions_import_only_the_settings():
+def test_additions_import_only_the_settings_and_each_other():
     for file in ROOT.glob("beyond/*.py"):
-        assert set(re.findall(r"from (\.\S*) import", file.read_text())) <= {"..config"}
+        assert set(re.findall(r"from (\.\S*) import", file.read_text())) <= {".", "..config"}
 
 
 def test_only_the_front_door_imports_screening():
