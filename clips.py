@@ -51,7 +51,7 @@ def to_input(
     """(B, T, 64, 64, 3) uint8 -> (B, 3, T, size, size) from -1 to 1."""
     x = torch.as_tensor(clips).to(device)  # as uint8, a quarter of the bytes
     if x.is_floating_point():  # an addition: features, as in examples/features.py
-        return x
+        return x.float()
     x = x.permute(0, 1, 4, 2, 3) / 255  # (B, T, 3, 64, 64)
     if recipe.motion or recipe.augment or recipe.jitter:  # additions
         return torch.cat([resize(part, recipe.size) for part in augment.vary(x, recipe, rng)])

@@ -102,6 +102,9 @@ class LocalVLM:
             raise self.load_error(error) from None
         if report["missing_keys"]:  # transformers has filled the missing weights at random
             raise self.load_error(f"its files lack weights, such as {min(report['missing_keys'])}")
+        # Without its vocabulary's file, transformers makes a tokenizer that knows no words.
+        if "video" not in tokenizer.decode(tokenizer.encode("video")):
+            raise self.load_error("its tokenizer has no vocabulary, such as tokenizer.json")
         if self.is_siglip:
             return SigLIP(network, tokenizer)
         return Generative(network, tokenizer, self.side)

@@ -31,6 +31,8 @@ def train_and_test(
 def draw_partitions(videos: list[V], settings: Settings) -> list[list[list[V]]]:
     """Partition the videos among the sites --draws times. Draw n uses the seed --seed + n."""
     recipe, _, options = settings
+    if not options.needs_training_videos:
+        return [[]]
     seeds = range(recipe.seed, recipe.seed + options.draws)
     return [partition.dirichlet(videos, recipe.clients, options.alpha, seed) for seed in seeds]
 
@@ -40,11 +42,11 @@ def partitions_and_test(
 ) -> tuple[list[list[list[VideoOnDisk]]], list[VideoOnDisk]]:
     """Return the partition of each draw, and the test videos.
 
-    With --model nothing is trained, so there are no sites. With --sites, the user's site-<n>.txt files
-    give the partition, which is then the same in every draw.
+    A run that trains nothing has no sites. With --sites, the user's site-<n>.txt files give the
+    partition, which is then the same in every draw.
     """
     recipe, _, options = settings
-    if options.model:
+    if not options.needs_training_videos and not options.sites:
         return [[]], [video for video in videos if video.split != "train"]
     if not options.sites:
         train, test = train_and_test(videos, recipe.seed)

@@ -49,8 +49,13 @@ def data_folder(settings: Settings) -> Path:
     return settings.options.data or synthetic.write(settings.options.out / "demo-data")
 
 
+def find_videos(data: Path, settings: Settings, note: Note = say) -> list[VideoOnDisk]:
+    on_disk = dataset.find_videos(data, settings.recipe.folders, note)
+    return dataset.at_one_speed(on_disk, settings.options.source_fps)
+
+
 def train_and_test(settings: Settings) -> tuple[list[VideoOnDisk], list[VideoOnDisk]]:
-    on_disk = dataset.find_videos(data_folder(settings), settings.recipe.folders)
+    on_disk = find_videos(data_folder(settings), settings)
     train, test = assign_videos.train_and_test(on_disk, settings.recipe.seed)
     require_enough(train, test, settings)
     return train, test
@@ -59,11 +64,10 @@ def train_and_test(settings: Settings) -> tuple[list[VideoOnDisk], list[VideoOnD
 def require_enough(train: Sequence[Labelled], test: Sequence[Labelled], settings: Settings) -> None:
     recipe, _, options = settings
     has_both_kinds = {video.label == recipe.classes.normal for video in train} == {True, False}
-    if not test or (not has_both_kinds and not options.model):
-        raise Refusal(
-            f"{options.data} needs test videos, and both normal and anomalous training videos:"
-            " add some"
-        )
+    if not test:
+        raise Refusal(f"{options.data} needs test videos: add some")
+    if options.needs_training_videos and not has_both_kinds:
+        raise Refusal(f"{options.data} needs both normal and anomalous training videos: add some")
 
 
 def decode(

@@ -29,7 +29,7 @@ def run_on_footage(settings: Settings) -> None:
         say(line)
 
     data = inputs.data_folder(settings)
-    on_disk = dataset.find_videos(data, recipe.folders, note)
+    on_disk = inputs.find_videos(data, settings, note)
     drawn, test_files = assign_videos.partitions_and_test(on_disk, settings)
     inputs.require_enough([*chain(*drawn[0])], test_files, settings)
     needs_vlm = any(system.uses_vlm for system in compare.choose_systems(options).values())

@@ -27,7 +27,7 @@ from .names import VideoOnDisk
 from .reader import SIDE, Reader
 
 # What the pixels depend on besides the video: the code, and the size that large frames are first scaled to.
-DECODER_VERSION = provenance.code_hash(provenance.DECODING_FILES), MAX_VLM_SIZE
+DECODER_VERSION = provenance.code_hash("footage/*.py"), MAX_VLM_SIZE
 
 CACHE_FILES = f"{storage.FINGERPRINT_PATTERN}.u8", f"{storage.PARTIAL}*"  # whole, and half-written
 
@@ -37,11 +37,12 @@ class Trailer(NamedTuple):
     digest: str  # the SHA-256 of the frames
     gaps: Spans
     warning: str  # about what could not be read
-    origin: tuple[str, tuple[str, ...], float]  # the source's path and images, and the fps
+    origin: tuple  # the source's path, images and rate, and the gate's fps
 
 
 def file_name(source: Source, fps: float) -> str:
-    return f"{storage.fingerprint(os.path.abspath(source.path), source.stats(), fps, DECODER_VERSION)}.u8"
+    footage = os.path.abspath(source.path), source.stats(), source.fps
+    return f"{storage.fingerprint(footage, fps, DECODER_VERSION)}.u8"
 
 
 def decode(source: Source, fps: float, file: Path) -> Trailer:
@@ -63,7 +64,7 @@ def decode(source: Source, fps: float, file: Path) -> Trailer:
             digest=digest.hexdigest(),
             gaps=coverage.gaps,
             warning=coverage.warning or (damage if coverage.unseen else ""),
-            origin=(os.path.abspath(source.path), source.images, fps),
+            origin=(os.path.abspath(source.path), source.images, source.fps, fps),
         )
         text = json.dumps(trailer).encode()
         out.write(b"%s%08d" % (text, len(text)))
@@ -114,8 +115,8 @@ def is_current(file: Path) -> bool:
     trailer = read_trailer(file)
     if not trailer:
         return False
-    path, images, fps = trailer.origin
-    return file.name == file_name(Source(Path(path), images), fps)
+    path, *rest, fps = trailer.origin
+    return file.name == file_name(Source(Path(path), *rest), fps)
 
 
 def prune(folder: Path, wanted: set[Path]) -> None:

@@ -23,7 +23,7 @@ class Coverage:
     gap_seconds: float = 0.0  # their total length
     lost: Spans = field(default_factory=list)
     error: str = ""  # why the reading ended early
-    is_machine_fault: bool = False  # whether a disk, a share or the memory caused `error`
+    is_machine_fault: bool = False  # whether a disk, the memory or a missing package caused `error`
     warning: str = ""  # about footage in the file that is not read
 
     def held_until(self, end: float) -> float:

@@ -94,6 +94,26 @@ def find_videos(root: Path, folders: dict[str, list[str]], note: Note = say) -> 
     return copies.group_into_units(sorted(videos, key=lambda video: video.name))
 
 
+def at_one_speed(videos: list[VideoOnDisk], source_fps: float | None) -> list[VideoOnDisk]:
+    """Give each run of images its rate, so that it is sampled as a video file is.
+
+    Without a rate every image is used. A gate could then tell images from files by their speed.
+    """
+    runs = [video for video in videos if video.source.images]
+    files = [video for video in videos if not video.source.images]
+    if runs and files and not source_fps:
+        raise Refusal(
+            f"frames such as {runs[0].source.files()[0]} would play at another speed than video files"
+            f" such as {files[0].source.path}: give --source-fps the rate at which they were extracted"
+        )
+    return [
+        replace(video, source=replace(video.source, fps=source_fps))
+        if video.source.images
+        else video
+        for video in videos
+    ]
+
+
 def with_unique_names(videos: list[VideoOnDisk], root: Path) -> list[VideoOnDisk]:
     """Name each video by its stem. A stem that is shared gets its folder in front, as in fight/001."""
     stem_counts = Counter(video.stem for video in videos)

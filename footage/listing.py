@@ -28,6 +28,8 @@ SYSTEM_FOLDER = re.compile(
     r"|[#@$]recycle(\.bin)?|recycle[rd]|Network Trash Folder|#snapshot|@recently-snapshot",
     re.IGNORECASE,
 )
+# How data sets name a folder of masks, or each mask in it: Test001_gt/001.bmp, or 0001_gt.png.
+MASKS = re.compile(r"(^|[_-])(gt|annotations|masks)$", re.IGNORECASE)
 NUMBERED_NAME = re.compile(r"(?P<prefix>.*\D|)(?P<number>\d+)(?P<ending>\D*)", re.DOTALL)
 TIMED_NAME = re.compile(
     r"""^(?P<prefix>.*?)(?<!\d)
@@ -46,6 +48,7 @@ Pattern = tuple[str, str]  # what the names of a run have before and after the n
 class Source:
     path: Path  # the video file, or the images' folder and the common prefix of their names
     images: tuple[str, ...] = ()  # file names, in order
+    fps: float | None = None  # the user's word for its rate, which images and raw streams lack
 
     @property
     def name(self) -> str:
@@ -141,7 +144,9 @@ def list_folder(folder: Path, files: list[str]) -> Listing:
     for (prefix, ending), run in sorted(regroup_by_time(runs)):
         positions, names = zip(*run, strict=True)
         # The recording software ZoneMinder writes thumbnails, and "analyse" copies, beside its frames.
-        if are_frames(positions, beside_videos) and not re.search("thumb|analys", ending):
+        are_copies = re.search("thumb|analys", ending)
+        are_masks = MASKS.search(folder.name) or MASKS.search(ending)
+        if are_frames(positions, beside_videos) and not are_copies and not are_masks:
             prefix = prefix or folder.name
             name = next((name for name in (prefix, prefix + ending) if name not in taken), names[0])
             taken.add(name)
@@ -220,4 +225,6 @@ def pauses(names: Sequence[str]) -> dict[int, float]:
 def passed_over_line(paths: list[Path]) -> str:
     examples = {path.suffix.lower(): str(path) for path in reversed(paths)}  # one of each type
     shown = ", ".join(sorted(examples.values())[:5])
-    return f"passed over {len(paths)} snapshots, system files or files of unknown type, such as {shown}"
+    return (
+        f"passed over {len(paths)} snapshots, masks, system files or unknown files, such as {shown}"
+    )

@@ -44,11 +44,10 @@ class Reader:
         self,
         source: Source,
         fps: float,  # the rate at which frames are sampled
-        source_fps: float | None = None,  # the rate of footage that does not state one
         stats: list | None = None,  # source.stats(), if the caller already has them
         threads: int = 1,
     ) -> None:
-        self.source, self.fps, self.source_fps, self.threads = source, fps, source_fps, threads
+        self.source, self.fps, self.threads = source, fps, threads
         self.stats = source.stats() if stats is None else stats
         self.coverage = Coverage(period=1 / fps)
         self.taken = 0  # samples so far
@@ -63,15 +62,16 @@ class Reader:
                 require_file(self.source.path)
                 with (
                     video.VideoFile(str(self.source.path)) as file,
-                    video.open_container(file, self.source_fps) as container,
+                    video.open_container(file, self.source.fps) as container,
                 ):
                     decoder = video.Decoder(container, self.threads)
                     timed = timeline.timed_frames(file, decoder, self.coverage)
                     yield from self.sample(timed, video.image_converter(decoder.stream))
             if self.source.stats() not in (self.stats, []):  # [] means that it has been deleted
                 raise ValueError("it changed while it was read")
-        except ImportError:
-            self.coverage.error = "a video file needs the video extra: pip install '.[video]'"
+        except ImportError as error:
+            self.coverage.error = f"{error}; a video file needs pip install '.[video]'"
+            self.coverage.is_machine_fault = True
         except Exception as error:  # decoders raise many kinds, and no one file may end the run
             self.coverage.error = str(getattr(error, "strerror", None) or error) or repr(error)
             self.coverage.is_machine_fault = isinstance(error, OSError | MemoryError)
@@ -109,7 +109,7 @@ class Reader:
 
     def timed_images(self) -> TimedFrames:
         names = self.source.images
-        period = 1 / (self.source_fps or self.fps)
+        period = 1 / (self.source.fps or self.fps)
         check_length(len(names) * period)
         # Compare the names without leading zeros and suffixes, so that 01.png and 1.jpg are duplicates.
         if len({re.sub(r"(?<![\d.])0+(?=\d)|\.\w+$", "", name) for name in names}) < len(names):

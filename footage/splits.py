@@ -25,10 +25,15 @@ UCF_CRIME_LISTS = ("anomaly_train.txt", "anomaly_test.txt")
 
 
 def side_of_folders(parts: Sequence[str]) -> str | None:
-    """The side given by the deepest folder in `parts` whose whole name is a word such as "train"."""
+    """The side given by a folder in `parts` whose whole name is a word such as "train"."""
     matches = [re.fullmatch(SPLIT_WORD, part.lower()) for part in parts]
-    sides = [SIDES[match[1]] for match in matches if match and match[1] in SIDES]
-    return sides[-1] if sides else None
+    sides = {SIDES[match[1]] for match in matches if match and match[1] in SIDES}
+    if len(sides) > 1:
+        raise Refusal(
+            f"{Path(*parts)} names two splits, {' and '.join(sorted(sides))}:"
+            " rename the folder that is not a split"
+        )
+    return min(sides, default=None)
 
 
 def side_in(name: str, followed_by: str = "(?![a-z])") -> str:

@@ -55,7 +55,7 @@ class VideoFile(io.FileIO):
 def open_container(file: VideoFile, source_fps: float | None = None) -> Iterator[Any]:
     """Open the file with FFmpeg. `source_fps` is the rate of a raw stream that does not state one.
 
-    A fault of the machine raises OSError, and a fault of the file raises ValueError.
+    A fault of the machine raises OSError or MemoryError, and a fault of the file ValueError.
     """
     path = Path(str(file.name))
     if path.stem.startswith("init") and any(path.parent.glob("*.m4s")):
@@ -74,6 +74,8 @@ def open_container(file: VideoFile, source_fps: float | None = None) -> Iterator
             if container.format.name.split(",")[0] not in FORMATS.split():
                 raise ValueError(f"its format, {container.format.long_name}, is not supported")
             yield container
+    except MemoryError:  # PyAV's is also an FFmpegError
+        raise
     except av.FFmpegError as error:
         raise ValueError(f"it is damaged, or is not a video ({error.strerror})") from None
     finally:
@@ -178,7 +180,11 @@ class Decoder:
                 for frame in self.stream.decode(packet):
                     ticks = frame.dts if self.format == "avi" else frame.pts  # AVI stores no pts
                     yield None if ticks is None else float(ticks * self.stream.time_base), frame
+            except MemoryError:
+                raise
             except av.FFmpegError:
+                # FFmpeg may report a lack of memory as bad data. In that case, this raises MemoryError.
+                np.empty((self.stream.height, self.stream.width, 8), np.uint8)
                 self.damaged_at.append(timestamp)
                 yield None, None
 

@@ -22,7 +22,8 @@ def load_videos(data: Path, recipe: Recipe, options: Options) -> list[Video]:
     folders = recipe.folders
     if options.classes != UCF_CRIME:  # this site has folder names of its own
         folders = read_classes(options.classes, list(folders))["folders"]
-    on_disk = dataset.find_videos(data, folders)
+    say(f"the server's --classes are {', '.join(folders)}")
+    on_disk = dataset.at_one_speed(dataset.find_videos(data, folders), options.source_fps)
     test = [video for video in on_disk if video.split == "test"]
     chosen = [video for video in on_disk if video.split != "test"]
     if options.videos:

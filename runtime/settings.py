@@ -20,6 +20,10 @@ class Options:
         None, "the folder of footage; without it, all runs the demo and client reads ./data",
         roles="all client"
     )
+    source_fps: float | None = setting(
+        None, "the rate at which the folders of frames were extracted [--fps]",
+        within=(0.01, 1000), roles="all client"
+    )
     classes: Path = setting(UCF_CRIME, "a TOML file that names your own classes", roles="all server client")
     out: Path = setting(None, "the output folder [runs/<role>]", roles="all server screen report")
     cache: Path = setting(Path("fedgate-cache"), "the folder for decoded frames", roles="all client")
@@ -36,7 +40,7 @@ class Options:
     systems: str = setting(",".join(SYSTEMS), "the systems to run; also f-fused and alone", roles="all")
     alpha: float = setting(ALPHA, "the Dirichlet partition's alpha", within=(0.001, 1e6), roles="all")
     sites: Path | None = setting(None, "a folder of site-<n>.txt, to use as the partition", roles="all")
-    draws: int = setting(1, "run each federated system with this many seeds", within=(1, 1000), roles="all")
+    draws: int = setting(1, "train each system with this many seeds", within=(1, 1000), roles="all")
     in_process: bool = setting(False, "federate inside this process, not over gRPC", roles="all")
     trained: Path | None = setting(None, "use the models in X/binary and X/multiclass", roles="all")
     # The server.
@@ -63,6 +67,10 @@ class Options:
     keep_days: float = setting(
         30.0, "days until an event's pictures are deleted", within=(0, math.inf), roles="screen"
     )
+
+    @property
+    def needs_training_videos(self) -> bool:
+        return not self.model and set(self.systems.split(",")) != {"vlm"}
 # fmt: on
 
 
@@ -135,7 +143,7 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, str
     for name, value in stored.items():
         if isinstance(value, dict):  # the order of the classes counts too
             if list(value.items()) != list(wanted[name].items()):
-                words[name] = "other --classes"
+                words[name] = f"other {name} in --classes"
         elif value != wanted[name]:
             words[name] = f"{flag(name)} {value}, not {wanted[name]}"
     return words

@@ -10,7 +10,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -99,9 +99,8 @@ class Gate:
     def reader(
         self, source: listing.Source, source_fps: float | None, file_stats: list | None = None
     ) -> Reader:
-        return Reader(
-            source, self.recipe.fps, source_fps, file_stats, threads=torch.get_num_threads()
-        )
+        source = replace(source, fps=source_fps)
+        return Reader(source, self.recipe.fps, file_stats, threads=torch.get_num_threads())
 
     def screen(self, reader: Reader, save_frames: SaveFrames) -> Verdict:
         verdict = Verdict()  # the steps below fill in its scores as they run
@@ -124,7 +123,7 @@ class Gate:
         window_scores = self.rules.score(log_odds)
         chosen = systems.frames_to_send(reader.taken, window_scores, self.recipe, self.policy)
         # The frames to send depend on the video's length, so they are fetched in a second pass.
-        again = self.reader(reader.source, reader.source_fps)
+        again = self.reader(reader.source, reader.source.fps)
         frames = again.frames_at(chosen)
         if len(frames) < len(chosen) or reader.source.stats() != reader.stats:
             reader.coverage.error = again.coverage.error or "it changed while it was read"

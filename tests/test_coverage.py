@@ -29,7 +29,7 @@ FOLDERS = tiny().recipe.folders
 
 
 def frames_and_coverage(path, fps=3, source_fps=None):
-    video_reader = Reader(Source(path), fps, source_fps)
+    video_reader = Reader(Source(path, fps=source_fps), fps)
     return list(video_reader.frames()), video_reader.coverage
 
 

@@ -5,20 +5,23 @@ import shutil
 import unicodedata
 
 import pytest
-from helpers import ROOT, TINY, table, write_frames, write_video
+from helpers import ROOT, TINY, picture, table, write_frames, write_video
+from PIL import Image
 
 from fedgate import partition, train
 from fedgate.beyond.precision import CPU
 from fedgate.config import Refusal
+from fedgate.experiment import answers, inputs
 from fedgate.experiment.assign_videos import train_and_test, write_site_lists
 from fedgate.footage import cache
 from fedgate.footage.dataset import find_videos
 from fedgate.footage.names import named_in
 from fedgate.model import new_model
+from fedgate.nodes import client
 from fedgate.nodes.site import split_videos
 from fedgate.runtime import checkpoints, processes
 from fedgate.runtime.classes import read_classes
-from fedgate.runtime.settings import configure
+from fedgate.runtime.settings import Options, configure
 
 PAPER = configure("paper")[0]
 TABLE_1 = [[70, 401, 212, 127, 800], [30, 49, 38, 23, 150]]
@@ -334,7 +337,7 @@ def test_training_names_what_it_cannot_read_and_goes_on(tmp_path):
         ("train", "val"),
         ("train_set", "test_set"),
         ("TrainData", "testset"),
-        ("training/train", "training/test"),
+        ("archive/train", "archive/test"),
     ],
 )
 def test_a_split_by_folders_is_used_whatever_they_are_called(tmp_path, first, second):
@@ -541,3 +544,39 @@ def test_copies_across_a_split_two_labels_and_tables_are_named(tmp_path):
         "Train/Arson/c.mp4 and Train/Normal/b.mp4 are the same video, with two labels:"
         " Destruction and NormalVideos",
     ]
+
+
+def test_masks_are_not_videos(tmp_path, capsys):
+    files = ["Arson/a.mp4", "Arson/a_annotations/a_0000.png", "Arson/b/0.png", "Arson/b_gt/0.bmp"]
+    files += ["Arson/b/0_gt.png", "Arson/car_gt/c.mp4"]
+    assert [name for name, *_ in index(tmp_path, files)] == ["a", "b", "c"]
+    assert "passed over 3 snapshots, masks" in capsys.readouterr().out
+
+
+def test_a_path_that_names_both_splits_is_refused(tmp_path):
+    with pytest.raises(Refusal, match="test/Normal/train names two splits"):
+        index(tmp_path, ["train/Normal/train/a.mp4", "test/Normal/train/b.mp4"])
+
+
+def test_files_and_frames_together_need_the_frames_rate_and_are_then_sampled_alike(tmp_path):
+    data = tmp_path / "data"
+    write_video(data / "Arson/file.mp4")
+    for n in range(90):
+        Image.fromarray(picture(n / 30)).save(data / f"Arson/frames_{n}.png")
+
+    def load(**more):
+        return client.load_videos(data, PAPER, Options(cache=tmp_path / "cache", **more))
+
+    with pytest.raises(Refusal, match="give --source-fps"):
+        load()
+    with pytest.raises(Refusal, match="give --source-fps"):
+        inputs.find_videos(data, configure("paper"))
+    file, frames = load(source_fps=30)
+    assert file.frames().shape == frames.frames().shape == (9, 64, 64, 3)
+    assert abs(file.frames().astype(int) - frames.frames()).mean() < 2
+    assert len(load(source_fps=15)[1].frames()) == 18  # and not what the cache has
+    for video in inputs.find_videos(data, configure("paper", source_fps=30)):
+        stills = answers.read_stills(video.source, 3, [1, 7], 64)
+        assert stills.seconds == pytest.approx([0, 2])
+        clocks = [image.getpixel((5, 40))[0] for image in stills.images()]
+        assert clocks == pytest.approx([50, 170], abs=4)

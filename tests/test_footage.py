@@ -2,17 +2,27 @@ import io
 import os
 import re
 import sys
+from dataclasses import replace
 from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
-from helpers import SHARED, draw_noise, needs_shared, picture, write_frames, write_video
+from helpers import (
+    ROOT,
+    SHARED,
+    draw_noise,
+    needs_shared,
+    picture,
+    run_command,
+    write_frames,
+    write_video,
+)
 from PIL import Image
 
 from fedgate.config import Refusal
 from fedgate.experiment import answers
-from fedgate.footage import listing, reader, video
+from fedgate.footage import cache, listing, reader, video
 from fedgate.footage.coverage import total_seconds
 from fedgate.footage.listing import Source
 
@@ -52,7 +62,7 @@ FORMS = {
 
 def read(source, fps=3, source_fps=None):
     """Its frames as training gets them, and what was unseen."""
-    video_reader = reader.Reader(source, fps, source_fps)
+    video_reader = reader.Reader(replace(source, fps=source_fps), fps)
     small = np.array(
         [frame.pixels for frame in video_reader.frames() for _ in range(frame.repeats)]
     )
@@ -405,8 +415,29 @@ def test_without_pyav_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.delattr("fedgate.footage.video")
     write_frames(tmp_path / "v_{}.png")
     assert len(frames(only_source(tmp_path))) == 3
-    with pytest.raises(Refusal, match="video extra"):
-        frames(Source(tmp_path / "a.mp4"))
+    with pytest.raises(Refusal, match=r"pip install '.\[video\]'"):  # and is not left out
+        cache.decode(Source(tmp_path / "a.mp4"), 3, tmp_path / "a.u8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits the address space")
+def test_a_lack_of_memory_is_never_taken_for_damage(tmp_path):
+    large = picture(0, 3840, 2160)
+    path = write_video(tmp_path / "4k.mp4", [n / 3 for n in range(8)], rate=3, draw=lambda _: large)
+    program = """
+import os, resource, sys, pathlib, fedgate
+from fedgate.footage import listing, reader, timeline
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+for spare in [*range(10, 150, 10), 1000]:
+    if not os.fork():
+        resource.setrlimit(resource.RLIMIT_AS, [used + spare * 2**20] * 2)
+        reading = reader.Reader(listing.Source(pathlib.Path(sys.argv[1])), 3)
+        frames = sum(1 for _ in reading.frames())
+        print("machine" if reading.coverage.is_machine_fault else frames, flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    done = run_command(sys.executable, "-c", program, path, cwd=ROOT)
+    assert set(done.stdout.split()) == {"machine", "8"}, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import textbook
 import torch
 from helpers import ROOT, tiny
@@ -202,3 +203,9 @@ def test_jitter_keeps_a_still_scene_still_and_a_moving_one_moving():
             augment.jitter(torch.cat([scene, scene.roll(1, -1)]), rng).diff(dim=0).abs().mean()
             > 30 / 255
         )
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_features_of_any_precision_reach_the_model_as_float32(dtype):
+    x = clips.to_input(np.full((1, 2, 3), 0.5, dtype), tiny().recipe, CPU.device)
+    torch.testing.assert_close(x, torch.full((1, 2, 3), 0.5))

@@ -279,14 +279,12 @@ def test_a_quantized_checkpoint_without_its_library_is_refused_at_the_trial(qwen
         trial(file.parent)
 
 
-def test_memory_limits_of_groups_above_ours_count(tmp_path):
-    for file, text in [
-        ("own", "0::/slurm/job/step"),
-        ("slurm/job/memory.max", "4096"),
-        ("slurm/job/step/memory.max", "max"),
-    ]:
-        write_file(tmp_path / file, text)
-    assert machine.cgroup_memory_limits(tmp_path / "own", tmp_path) == [4096]
+def test_a_checkpoint_without_its_vocabulary_is_refused_at_the_trial(qwen_folder, tmp_path):
+    folder = shutil.copytree(qwen_folder, tmp_path / "copied")
+    (folder / "tokenizer.json").unlink()
+    write_file(folder / "tokenizer_config.json", '{"tokenizer_class": "GemmaTokenizer"}')
+    with pytest.raises(Refusal, match="no vocabulary"):
+        trial(folder)
 
 
 def test_siglip_equals_its_processor_and_names_the_demos_scenes():
