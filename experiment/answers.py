@@ -41,7 +41,7 @@ class CachedVLM:
         self.set_waits(WAITS[:3])  # at the start, a wrong address should fail quickly
         identity = self.backend.check()
         self.set_waits(WAITS)
-        code = provenance.code_hash(provenance.VLM_FILES)
+        code = provenance.code_hash("backends/*.py", "vlm.py")
         self.origin = storage.fingerprint(identity, self.stable_trial_answer(identity), code)
         self.backend.model.release()  # training may need the memory
 

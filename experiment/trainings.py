@@ -34,7 +34,7 @@ def training_code_hash(network: Network) -> str:
     """A hash of the network's layers, and of the code that trains it."""
     model = network(2)  # built only so that its layers can go into the hash
     # The user's script and the network's module may hold training code too.
-    code = provenance.code_hash(provenance.TRAINING_FILES, "__main__", type(model).__module__)
+    code = provenance.training_hash("__main__", type(model).__module__)
     return storage.fingerprint(str(model), code)
 
 

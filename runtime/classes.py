@@ -36,7 +36,10 @@ def read_classes(path: Path, order: list[str] | None = None) -> dict[str, dict]:
         )
     names = order or [name for name in classes if name not in normal] + normal
     if set(names) != set(classes):
-        raise Refusal(f"{path} must name the model's classes: {', '.join(names)}")
+        raise Refusal(
+            f"{path} must name the model's classes: {', '.join(names)}."
+            " For other classes, start the server with these --classes and a new --out"
+        )
     return {
         "folders": {
             name: [folder.strip() for folder in classes[name].get("folders", [])] for name in names

@@ -6,7 +6,6 @@ import os
 import platform
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
@@ -78,21 +77,6 @@ def memory(device: torch.device) -> float:
         return torch.cuda.mem_get_info(device.index)[0]
     if not hasattr(os, "sysconf"):  # Windows
         return math.inf
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroup_memory_limits()])
-
-
-def cgroup_memory_limits(
-    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
-) -> list[int]:
-    """The limits in bytes that a container or Slurm set on this process's cgroup, or on its parents."""
-    limits = []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        group = Path(line.split(":", 2)[2].lstrip("/"))
-        for folder in (group, *group.parents):
-            for file in (
-                root / folder / "memory.max",  # cgroup v2
-                root / "memory" / folder / "memory.limit_in_bytes",  # cgroup v1
-            ):
-                with suppress(OSError, ValueError):  # no such file, or "max"
-                    limits.append(int(file.read_text()))
-    return limits
+    limits = processes.cgroup_limits("memory.max", "memory/memory.limit_in_bytes")  # v2 and v1
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(limit for (limit,) in limits)])

@@ -1,6 +1,7 @@
 """Sets up this process, and starts child processes that never outlive it."""
 
 import ctypes
+import math
 import multiprocessing
 import os
 import platform
@@ -11,11 +12,14 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 from ..config import Refusal
 
+OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 ENVIRONMENT = {
     # Let idle threads sleep soon. If they spin, they take the cores from other nodes on this machine.
     "GOMP_SPINCOUNT": "2000",
@@ -42,10 +46,23 @@ def tune() -> None:
         mallopt(-8, 1)  # M_ARENA_MAX: all threads share one heap
 
 
+def cgroup_limits(*files: str) -> list[list[int]]:
+    """The numbers in these files, which a container or Slurm sets on our cgroup or on its parents."""
+    limits = []
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for folder, file in product((group, *group.parents), map(Path, files)):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                text = (CGROUP_ROOT / file.parent / folder / file.name).read_text()
+                limits.append([int(word) for word in text.split()])
+    return limits
+
+
 def cores() -> int:
     """The number of cores that this job was given. On a cluster, the machine has more."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed))
+    quotas = [math.ceil(quota / period) for quota, period in cgroup_limits("cpu.max")]
+    return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK") or allowed), *quotas)
 
 
 def training_context() -> Any:

@@ -6,40 +6,24 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 
 from .storage import fingerprint
 
 ROOT = Path(__file__).resolve().parent.parent
-# The source files that produce the cached frames, the VLM's answers and the weights. `code_hash` also
-# hashes the files that they import, except those in NOT_FOLLOWED.
-DECODING_FILES = [
-    f"footage/{name}.py" for name in ("cache", "coverage", "listing", "reader", "timeline", "video")
-]
-VLM_FILES = ["backends/*.py"]
-TRAINING_FILES = [
-    "config.py",
-    "experiment/trainings.py",
-    "nodes/client.py",
-    "nodes/federation.py",
-    "nodes/remote_sites.py",
-    "nodes/server.py",
-    "nodes/site.py",
-    "proto/wire.py",
-    "runtime/machine.py",
-]
-# `code_hash` ignores imports of these files and folders, so it hashes them only if they are listed above.
-NOT_FOLLOWED = {
-    "fedgate.py",
-    "config.py",
-    "backends",
-    "experiment",
-    "footage",
-    "nodes",
-    "proto",
-    "runtime",
-    "screening",
-}
+# The parts of the source that cannot change a model's weights. All the rest is taken to change them.
+NOT_TRAINING = (
+    "backends/*",
+    "vlm.py",
+    "screening/*",
+    "experiment/paper.py",
+    "experiment/plots.py",
+    "experiment/predictions.py",
+    "experiment/report.py",
+    "experiment/results.py",
+    "experiment/sections.py",
+)
 LIBRARIES = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"))
 
 
@@ -50,34 +34,34 @@ def commit() -> str:
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
 
-def code_hash(patterns: list[str], *modules: str) -> str:
-    """Hash the files that match the patterns, the named modules, and what they import.
-
-    Comments, docstrings and layout do not count.
-    """
+def code_hash(*patterns: str) -> str:
+    """Hash the source files that match these patterns. Comments, docstrings and layout do not count."""
     files = [file for pattern in patterns for file in ROOT.glob(pattern)]
-    loaded = (Path(getattr(sys.modules[name], "__file__", "")).resolve() for name in modules)
-    files += filter(is_followed, loaded)
+    trees = [ast.parse(file.read_bytes()) for file in files if not file.name.startswith(".")]
+    return fingerprint(sorted(map(without_docstrings, trees)))
+
+
+def training_hash(*modules: str) -> str:
+    """Hash fedgate.py, these loaded modules, and all that they import and that may change weights."""
+    files = [ROOT / "fedgate.py"]
+    files += [Path(getattr(sys.modules[name], "__file__", "")).resolve() for name in modules]
     code = {}
     while files:
         file = files.pop()
-        if file not in code:
+        if file not in code and may_change_weights(file):
             tree = ast.parse(file.read_bytes())
             code[file] = without_docstrings(tree)
-            files += filter(is_followed, imported_by(file, tree))
+            files += imported_by(file, tree)
     return fingerprint(sorted(code.values()))
 
 
-def is_followed(file: Path) -> bool:
-    """Whether an imported file is hashed.
-
-    The files of the paper's method, beyond/ and the user's own files are hashed. Libraries are not.
-    """
+def may_change_weights(file: Path) -> bool:
+    """FedGate's source does, but for NOT_TRAINING, and so do the user's own files. Libraries do not."""
     if file.suffix != ".py" or not file.is_file():
         return False
-    if file.is_relative_to(ROOT) and file.relative_to(ROOT).parts[0] in NOT_FOLLOWED:
-        return False
-    return not any(library in str(file).removeprefix(str(ROOT)) for library in LIBRARIES)
+    name = str(file).removeprefix(f"{ROOT}/")
+    is_library = any(library in name for library in LIBRARIES)
+    return not is_library and not any(fnmatch(name, pattern) for pattern in NOT_TRAINING)
 
 
 def imported_by(file: Path, tree: ast.Module) -> Iterator[Path]:

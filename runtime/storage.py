@@ -83,7 +83,7 @@ def exclusive(folder: Path, subfolders: Sequence[str] = ()) -> Iterator[None]:
                 cause = (
                     f"another process is working in {folder}, or it is on a share that has no locks"
                 )
-            raise Refusal(f"{cause}: give another --out") from None
+            raise Refusal(f"{cause}: give another --out, or mount SMB with nobrl") from None
         for place in [".", *(f"{name}/**" for name in subfolders)]:
             for leftover in filter(Path.is_file, folder.glob(f"{place}/{PARTIAL}*")):
                 leftover.unlink()

@@ -22,6 +22,11 @@ def as_csv(rows: Iterable[Sequence]) -> str:
     return text.getvalue()
 
 
+def unescaped(cell: str) -> str:
+    """The text of a cell, without the ' that `as_csv` may have put before it."""
+    return re.sub(r"^'(?=[=+@-])", "", cell.strip())
+
+
 def markdown(words: str) -> str:
     """Escape the characters that Markdown would read as markup."""
     return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", printable(" ".join(words.split())))
@@ -43,7 +48,7 @@ def read_rows(text: str, headings: set[str], path: Path) -> list[list[str]]:
     for separator in ",;\t|":
         lines = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         try:
-            rows = [[cell.strip() for cell in row] for row in lines if "".join(row).strip()]
+            rows = [list(map(unescaped, row)) for row in lines if "".join(row).strip()]
         except csv.Error as error:
             raise Refusal(
                 f"{path} cannot be read as CSV ({error}): look for an unclosed quote"

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, copy_of_the_code, tiny, write_frames
+from helpers import ROOT, TINY, copy_of_the_code, tiny, write_file, write_frames
 
 from fedgate import gate
 from fedgate.beyond.precision import CPU
@@ -69,6 +69,20 @@ def test_decoding_uses_the_jobs_cores(tmp_path, monkeypatch, affinity, slurm, th
     pool.assert_called_once_with(expected)
 
 
+def test_the_limits_of_cgroups_above_ours_count(tmp_path, monkeypatch):
+    for file, text in [
+        ("own", "0::/slurm/job/step"),
+        ("slurm/job/memory.max", "4096"),
+        ("slurm/job/step/memory.max", "max"),
+        ("slurm/cpu.max", "50000 100000"),
+        ("slurm/job/cpu.max", "max 100000"),
+    ]:
+        write_file(tmp_path / file, text)
+    monkeypatch.setattr(processes, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(processes, "CGROUP_ROOT", tmp_path)
+    assert (machine.memory(CPU.device), processes.cores()) == (4096, 1)
+
+
 def test_a_job_leaves_the_entries_of_one_whose_footage_it_cannot_see(tmp_path):
     for job in "ab":
         write_frames(tmp_path / job / "Arson/a_{}.png")
@@ -103,35 +117,16 @@ def test_two_runs_at_once_with_one_cache_and_different_data_both_finish(start, o
 @pytest.mark.parametrize(
     "file, changes",
     [
-        ("footage/reader.py", "frames"),
-        ("footage/video.py", "frames"),
-        ("train.py", "weights"),
-        ("config.py", "weights"),
-        ("beyond/augment.py", "weights"),
-        ("nodes/federation.py", "weights"),
-        ("my_loss.py", "weights"),  # train.py imports it
-        ("../my_network.py", "weights"),  # the user's script imports it
-        ("../script.py", "weights"),
-        ("vlm.py", "answers"),
-        ("backends/reply.py", "answers"),
-        ("footage/splits.py", ""),
-        ("metrics.py", ""),
-        ("screening/judge.py", ""),
-        ("experiment/sections.py", ""),
-        ("my_plots.py", ""),
-        ("crime_detection/main.py", ""),
+        ("runtime/site_records.py", True),
+        ("my_loss.py", True),  # train.py imports it
+        ("../my_network.py", True),  # the user's script imports it
+        ("../script.py", True),
+        ("screening/judge.py", False),
+        ("my_plots.py", False),
+        ("crime_detection/main.py", False),
     ],
 )
-def test_an_edit_is_noticed_by_what_it_can_change_and_nothing_else(
-    tmp_path, monkeypatch, file, changes
-):
-    def hashes():
-        return {
-            "frames": provenance.code_hash(provenance.DECODING_FILES),
-            "weights": provenance.code_hash(provenance.TRAINING_FILES, "script"),
-            "answers": provenance.code_hash(provenance.VLM_FILES),
-        }
-
+def test_an_edit_is_noticed_if_it_can_change_the_weights(tmp_path, monkeypatch, file, changes):
     def append(name, text):
         (root / name).parent.mkdir(exist_ok=True)
         with open(root / name, "a") as opened:
@@ -145,11 +140,24 @@ def test_an_edit_is_noticed_by_what_it_can_change_and_nothing_else(
     monkeypatch.setattr(provenance, "ROOT", root)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "script", Mock(__file__=str(tmp_path / "script.py")))
-    before = hashes()
+    before = provenance.training_hash("script")
     append(file, "# a comment\n")
-    assert hashes() == before
+    assert provenance.training_hash("script") == before
     append(file, "EDITED = True\n")
-    assert [name for name, value in hashes().items() if value != before[name]] == changes.split()
+    assert (provenance.training_hash("script") != before) == changes
+
+
+def test_the_hash_of_a_training_misses_no_source_file(monkeypatch):
+    hashed, imported_by = set(), provenance.imported_by
+    monkeypatch.setattr(
+        provenance, "imported_by", lambda file, tree: hashed.add(file) or imported_by(file, tree)
+    )
+    provenance.training_hash()
+    packages = [file.parent for file in provenance.ROOT.glob("*/__init__.py")]
+    source = {file for folder in (provenance.ROOT, *packages) for file in folder.glob("*.py")}
+    missed = {file for file in source - hashed if file.name != "__init__.py"}
+    assert {file for file in missed if provenance.may_change_weights(file)} == set()
+    assert len(missed) < len(source) / 3
 
 
 @pytest.mark.parametrize(
