@@ -87,10 +87,10 @@ def one_hot(predicted: ndarray, classes: int) -> ndarray:  # (N, C)
 
 
 def proxy_scores(p: ndarray, predicted: ndarray, classes: int) -> ndarray:  # (N, C)
-    """A hybrid's scores: 1 - p for normal, and p for the predicted anomaly."""
+    """A hybrid's scores: 1 - p for normal, and p for the predicted anomaly, if the VLM named one."""
     normal = classes - 1
     anomalies = one_hot(predicted, classes)[:, :normal]
-    anomalies[~anomalies.any(1)] = 1 / (classes - 1)  # none was predicted: spread p evenly
+    anomalies[predicted == normal] = 1 / (classes - 1)  # called normal: spread p evenly
     return np.column_stack([p[:, None] * anomalies, 1 - p])
 
 
@@ -104,9 +104,12 @@ def summary(
     """The headline metrics of one system."""
     classes = scores.shape[1]
     normal = classes - 1
+    is_anomaly = label != normal
+    # A missing answer is an error either way: a miss, or a false alarm.
+    is_flagged = np.where(predicted == NO_LABEL, ~is_anomaly, predicted != normal)
     values = {
         "accuracy": share(predicted == label),
-        **error_rates(label != normal, predicted != normal),
+        **error_rates(is_anomaly, is_flagged),
         "sent": share(sent),
     }
     if is_gate:

@@ -50,7 +50,7 @@ def print_row(row: Sequence[str | int | float]) -> None:
 
 def run_in_parallel(function: Callable[..., Result], jobs: Sequence[tuple]) -> list[Result]:
     """Call `function(*job)` for each job, with one process a core. The results keep the jobs' order."""
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(processes.cores(), multiprocessing.get_context("spawn")) as pool:
         arguments_by_position = zip(*jobs, strict=True)
         return list(pool.map(function, *arguments_by_position))
 

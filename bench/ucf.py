@@ -9,6 +9,8 @@ ANSWERS is the folder that bench/answers.py writes. A draw is one training with 
 import json
 import shutil
 import sys
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -29,14 +31,15 @@ from numpy import ndarray
 from fedgate import gate, metrics, partition, refit, train
 from fedgate.beyond.precision import CPU
 from fedgate.config import ANOMALY
-from fedgate.experiment import predictions, report, results
+from fedgate.experiment import predictions, report, results, run_folder
 from fedgate.partition import Video
 from fedgate.runtime.settings import Settings, configure
 from fedgate.systems import Predictions
 
 OUT = Path("runs/ucf")
 CLASSES = 5
-DRAWS = range(30)
+DRAWS = 30
+CALIBRATION_SEED = 1000  # the comparison of calibrated gates has draws of its own
 VLMS = ["Qwen2.5-VL-7B", "NVILA-8B", "Gemma-3-4B", "VideoLLaMA3-7B", "LLaVA-Video-7B"]
 HYBRIDS = ["c-hybrid", "f-hybrid", "f-hybrid-sensitive"]
 COMMONEST_ANOMALY = int(np.argmax(features.TRAINING_VIDEOS[:-1]))
@@ -58,7 +61,6 @@ CANDIDATE_SEEDS = range(4)
 PENALTIES = [0.01, 0.1, 1, 10]
 
 # A metric's key is "variant system metric", such as "refit f-multi f1". A variant is a set of flags.
-DrawMetrics = dict[str, float | list[float]]  # of one draw
 StudyMetrics = dict[str, ndarray]  # with a value, or a row of values, for each draw
 
 
@@ -114,20 +116,25 @@ def compare_settings(root: Path) -> None:
     print_table(header, rows)
 
 
-# Measuring one draw.
+# Measuring the draws.
 
 
-def flags_by_variant(answers: Path) -> dict[str, Flags]:
-    """Three variants have no VLM. Each of the others is named after its VLM."""
-    variants: dict[str, Flags] = {
+def groups_of_variants(answers: Path) -> dict[str, dict[str, Flags]]:
+    """The variants of one group share their trainings. A variant with a VLM is named after it."""
+    without_vlm: dict[str, Flags] = {
         "local": {"class_weights": "local", "systems": "f-multi"},
         "global": {"systems": "c-binary,f-binary,c-multi,f-multi,alone"},
         "refit": {"refit": True, "systems": "c-multi,f-multi"},
     }
-    systems = ",".join(["vlm", *HYBRIDS, "f-multi", "f-fused"])
+    with_vlm, calibration = {}, {}
     for vlm in VLMS:
-        variants[vlm] = {"answers": answers / f"{vlm}.csv", "systems": systems, "refit": True}
-    return variants
+        flags: Flags = {"answers": answers / f"{vlm}.csv"}
+        systems = ",".join(["vlm", *HYBRIDS, "f-multi", "f-fused"])
+        with_vlm[vlm] = flags | {"systems": systems, "refit": True}
+        pair = flags | {"systems": "c-hybrid,f-hybrid", "seed": CALIBRATION_SEED}
+        calibration[f"{vlm}/plain"] = pair
+        calibration[f"{vlm}/platt"] = pair | {"platt": True}
+    return {"without-vlm": without_vlm, "with-vlm": with_vlm, "calibration": calibration}
 
 
 def with_guesses(hybrid: Predictions) -> Predictions:
@@ -136,15 +143,13 @@ def with_guesses(hybrid: Predictions) -> Predictions:
     return replace(hybrid, predicted=np.where(is_missing, COMMONEST_ANOMALY, hybrid.predicted))
 
 
-def read_predictions(out: Path) -> dict[str, Predictions]:
-    """Read each system's predictions. A hybrid appears a second time, as `<name>+guess`."""
-    tables = {}
-    for file in (out / "predictions").iterdir():
-        system = file.stem
-        tables[system] = predictions.read(file)
+def read_predictions(out: Path) -> Iterator[tuple[str, Predictions]]:
+    """Each system's predictions, draw by draw. A hybrid appears a second time, as `<name>+guess`."""
+    for (_, system), file in run_folder.find_predictions(out).items():
+        table = predictions.read(file)
+        yield system, table
         if system in HYBRIDS:
-            tables[f"{system}+guess"] = with_guesses(tables[system])
-    return tables
+            yield f"{system}+guess", with_guesses(table)
 
 
 def bootstrap_f1(table: Predictions) -> list[float]:
@@ -155,32 +160,28 @@ def bootstrap_f1(table: Predictions) -> list[float]:
     ]
 
 
-def read_metrics(out: Path, variant: str) -> DrawMetrics:
+def read_metrics(out: Path, variant: str, has_vlm: bool) -> StudyMetrics:
     """Read the metrics of the variant that last ran in this folder."""
-    measured: DrawMetrics = {}
-    for system, table in read_predictions(out).items():
+    by_draw: dict[str, list] = defaultdict(list)
+    for system, table in read_predictions(out):
         for metric, value in results.headline(table).items():
-            measured[f"{variant} {system} {metric}"] = value
-        measured[f"{variant} {system} no_label"] = int(np.sum(table.predicted == metrics.NO_LABEL))
-        if variant in VLMS:
-            measured[f"{variant} {system} samples"] = bootstrap_f1(table)
+            by_draw[f"{system} {metric}"].append(value)
+        by_draw[f"{system} no_label"].append(np.sum(table.predicted == metrics.NO_LABEL))
+        if has_vlm:
+            by_draw[f"{system} samples"].append(bootstrap_f1(table))
     for _, system, auc in json.loads((out / "run.json").read_text())["frame_auc"]:
-        measured[f"{variant} {system} frame_auc"] = auc
-    return measured
+        by_draw[f"{system} frame_auc"].append(auc)
+    return {f"{variant} {key}": np.array(values) for key, values in by_draw.items()}
 
 
-def measure_draw(root: Path, answers: Path, seed: int) -> DrawMetrics:
-    """Run every variant. They share a folder, so that each model is trained only once."""
-    out = OUT / str(seed)
-    measured: DrawMetrics = {}
-    for variant, flags in flags_by_variant(answers).items():
-        # Skip each run's report, because this study takes its spread from the draws.
+def measure(root: Path, out: Path, variants: dict[str, Flags]) -> StudyMetrics:
+    """Run each variant with --draws. They share a folder, so that each model is trained only once."""
+    measured: StudyMetrics = {}
+    for variant, flags in variants.items():
+        # Skip each run's report, because this study makes its own tables.
         with redirect_stdout(None), mock.patch.object(report, "build"):
-            features.run(root, out=out, seed=seed, **flags)
-        measured |= read_metrics(out, variant)
-    for metric in ("auc", "frame_auc"):
-        by_site = np.array([measured[f"global site-{site}-binary {metric}"] for site in range(3)])
-        measured[f"global alone {metric}"] = by_site.mean()
+            features.run(root, out=out, draws=DRAWS, **flags)
+        measured |= read_metrics(out, variant, has_vlm="answers" in flags)
     shutil.rmtree(out)
     return measured
 
@@ -192,7 +193,7 @@ def print_systems_without_vlm(measured: StudyMetrics) -> None:
     rows: list[Row] = []
     for key, values in measured.items():
         variant, system, metric = key.split()
-        if variant in VLMS or system.startswith("site-"):
+        if variant.startswith(tuple(VLMS)) or system.startswith("site-"):
             continue
         if metric in ("f1", "auc", "frame_auc", "sent"):
             median = float(np.median(values))
@@ -202,6 +203,8 @@ def print_systems_without_vlm(measured: StudyMetrics) -> None:
 
 
 def mean_and_deviation(values: ndarray) -> str:
+    if len(values) == 1:  # the VLM alone
+        return f"{values[0]:.3f}"
     return f"{values.mean():.3f} ± {values.std(ddof=1):.3f}"
 
 
@@ -217,11 +220,21 @@ def print_systems_with_vlm(measured: StudyMetrics) -> None:
     print_table(["F1-macro", "sent", *VLMS], rows)
 
 
-def paired_difference(measured: StudyMetrics, vlm: str, first: str, second: str) -> str:
-    """The first system's F1-macro less the second's, with its 95% interval."""
-    by_draw = measured[f"{vlm} {first} f1"] - measured[f"{vlm} {second} f1"]
-    by_resample = measured[f"{vlm} {first} samples"] - measured[f"{vlm} {second} samples"]
-    mean = results.mean_over_draws(by_draw, by_resample)
+def difference(measured: StudyMetrics, variant: str, first: str, second: str) -> ndarray:
+    """The first system's F1-macro less the second's, as (draws, 1 + resamples).
+
+    Column 0 is for the whole test set, and each other column for one resample of it.
+    """
+    a, b = (
+        np.column_stack([measured[f"{key} f1"], measured[f"{key} samples"]])
+        for key in (f"{variant} {first}", f"{variant} {second}")
+    )
+    return a - b
+
+
+def with_interval(differences: ndarray) -> str:
+    """The mean over the draws, with its 95% interval."""
+    mean = results.mean_over_draws(differences[:, 0], differences[:, 1:])
     low, high = mean["ci"]
     return f"{mean['value']:+.3f} [{low:+.3f}, {high:+.3f}]"
 
@@ -229,9 +242,22 @@ def paired_difference(measured: StudyMetrics, vlm: str, first: str, second: str)
 def print_differences(measured: StudyMetrics) -> None:
     rows: list[Row] = []
     for first, second in COMPARED_SYSTEMS:
-        cells = [paired_difference(measured, vlm, first, second) for vlm in VLMS]
+        cells = [with_interval(difference(measured, vlm, first, second)) for vlm in VLMS]
         rows.append([f"{first} - {second}", *cells])
     print_table(["paired difference", *VLMS], rows)
+
+
+def print_calibration(measured: StudyMetrics) -> None:
+    """How much of the gap between the two hybrids goes, if both gates get --platt."""
+    pair = "f-hybrid+guess", "c-hybrid+guess"
+    gaps = {}
+    rows: list[Row] = []
+    for gates in ("plain", "platt"):
+        gaps[gates] = np.array([difference(measured, f"{vlm}/{gates}", *pair) for vlm in VLMS])
+        sent = [measured[f"{VLMS[0]}/{gates} {system} sent"].mean() for system in pair]
+        rows.append([gates, "{:.0%}, {:.0%}".format(*sent), *map(with_interval, gaps[gates])])
+    rows.append(["platt - plain", "", *map(with_interval, gaps["platt"] - gaps["plain"])])
+    print_table(["f-hybrid - c-hybrid", "sent", *VLMS], rows)
 
 
 def plot_panel(axes: Axes, measured: StudyMetrics, vlm: str) -> None:
@@ -264,21 +290,26 @@ def save_figure(measured: StudyMetrics) -> None:
     panels[0].set_ylabel("F1-macro, five classes")
     handles, labels = panels[-1].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=7, fontsize=8)
-    figure.suptitle(
-        f"UCF-Crime's test split, gates on I3D features: {len(DRAWS)} draws and their mean"
-    )
+    figure.suptitle(f"UCF-Crime's test split, gates on I3D features: {DRAWS} draws and their mean")
     figure.savefig(ROOT / "docs/hybrids.png", dpi=110)
 
 
 def study(root: Path, answers: Path) -> None:
-    draws = run_in_parallel(measure_draw, [(root, answers, seed) for seed in DRAWS])
-    (OUT / "figures.json").write_text(json.dumps(draws))
-    measured = {key: np.array([draw[key] for draw in draws]) for key in draws[0]}
+    jobs = [(root, OUT / name, group) for name, group in groups_of_variants(answers).items()]
+    groups = run_in_parallel(measure, jobs)
+    measured = {key: values for group in groups for key, values in group.items()}
+    for metric in ("auc", "frame_auc"):
+        by_site = [measured[f"global site-{site}-binary {metric}"] for site in range(3)]
+        measured[f"global alone {metric}"] = np.mean(by_site, 0)
+    figures = {key: values.tolist() for key, values in measured.items()}
+    (OUT / "figures.json").write_text(json.dumps(figures))
     print_systems_without_vlm(measured)
     print()
     print_systems_with_vlm(measured)
     print()
     print_differences(measured)
+    print()
+    print_calibration(measured)
     collapsed = np.sum(measured["local f-multi f1"] < ALWAYS_NORMAL_F1)
     print(f"\n{collapsed} draws fall below always normal")
     save_figure(measured)

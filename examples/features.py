@@ -210,6 +210,7 @@ def run(root: Path, answers: Path | None = None, **given: Any) -> None:
         vlm=recorded_vlm(answers, test, settings.recipe.classes.names) if answers else None,
         notes=check_class_counts(train, settings.recipe),
         frame_auc=partial(frame_auc, test, annotations),
+        quiet=True,  # a training takes only a second
     )
 
 
@@ -224,7 +225,8 @@ def check_class_counts(train: list[Video], recipe: Recipe) -> list[str]:
         for name, count, expected in counts
         if count != expected
     ]
-    print(*notes, sep="\n")
+    for note in notes:
+        print(note)
     return notes
 
 

@@ -1,13 +1,16 @@
 """From videos to a report: train every model that the chosen systems need, and then test each system.
 
-A draw is one run of the federated systems, with its own seed and so its own partition.
+A draw is one training of every system, with its own seed and so its own partition.
 """
 
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from typing import Any
 
 from numpy import ndarray
+from tqdm import tqdm
 
 from .. import gate, partition, systems
 from ..config import ADDED_SYSTEMS, SYSTEMS, Refusal, System
@@ -44,6 +47,7 @@ def run_systems(
     notes: list[str] | None = None,  # what a reader of the report should know
     # Computes a gate's frame-level AUC from the log odds of each test video's windows.
     frame_auc: Callable[[list[ndarray]], float] | None = None,
+    quiet: bool = False,  # show one progress bar in place of each training's lines
 ) -> None:
     recipe, policy, options = settings
     test = TestSet(test_videos, recipe, policy)
@@ -55,6 +59,7 @@ def run_systems(
         commit=provenance.commit(),
         settings=values_of(recipe, policy)
         | ({"sites": str(options.sites)} if options.sites else {"alpha": options.alpha})
+        | ({"source_fps": options.source_fps} if options.source_fps else {})
         | {"draws": options.draws, "systems": ",".join(chosen)},
         sites=[partition.class_counts(site, len(recipe.classes)) for site in partitions[0]],
         test=partition.class_counts(test_videos, len(recipe.classes)),
@@ -76,10 +81,9 @@ def run_systems(
     ]
     if untrained:
         print_estimate(untrained, test_videos)
-    models = {
-        folder: train_and_score(training, test_videos, info)
-        for folder, training in by_folder.items()
-    }
+    progress = tqdm(by_folder.values(), "training", unit="model", disable=None if quiet else True)
+    with redirect_stdout(None if quiet else sys.stdout):
+        models = {one.folder: train_and_score(one, test_videos, info) for one in progress}
 
     files = {}  # the text of each CSV file, by its path
     if vlm and "vlm" in chosen:
@@ -138,36 +142,22 @@ def choose_systems(options: Options) -> dict[str, System]:
 def plan_trainings(
     chosen: dict[str, System], partitions: list[Partition], settings: Settings, network: Network
 ) -> dict[SystemDraw, Training]:
-    """The training behind each system in each draw. A centralized system has only one draw."""
+    """The training behind each system in each draw."""
     code_hash = training_code_hash(network)
     trainings = {}
     for draw, sites in enumerate(partitions):
-        for system, (task, federated, _) in chosen.items():
+        for system, (task, is_federated, _) in chosen.items():
             if not task:  # the VLM alone needs no training
                 continue
             recipe = replace(settings.recipe, task=task, seed=settings.recipe.seed + draw)
-            draw_settings = settings._replace(recipe=recipe)
+            shared = is_federated, settings._replace(recipe=recipe), network, code_hash
             if system == "alone":
                 for number, videos in enumerate(sites):
                     name = f"site-{number}-binary"
-                    trainings[SystemDraw(draw, name)] = Training(
-                        name,
-                        [videos],
-                        is_federated=False,
-                        settings=draw_settings,
-                        network=network,
-                        code_hash=code_hash,
-                    )
-            elif federated or draw == 0:
-                name = f"{'f' if federated else 'c'}-{task}"
-                trainings[SystemDraw(draw, system)] = Training(
-                    name,
-                    sites,
-                    is_federated=federated,
-                    settings=draw_settings,
-                    network=network,
-                    code_hash=code_hash,
-                )
+                    trainings[SystemDraw(draw, name)] = Training(name, [videos], *shared)
+            else:
+                name = f"{'f' if is_federated else 'c'}-{task}"
+                trainings[SystemDraw(draw, system)] = Training(name, sites, *shared)
             if system == "f-hybrid-sensitive" and sites:
                 require_sensitive_rule(trainings[SystemDraw(draw, system)])
     return trainings

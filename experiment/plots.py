@@ -140,5 +140,7 @@ def save_all(results: Results, info: RunInfo | None, out: Path) -> list[str]:
     plots["confusion"] = confusions(results.first_draw)
     (out / "figures").mkdir(exist_ok=True)
     for name, figure in plots.items():
+        if name != "training":  # which has a line for every draw
+            figure.supxlabel(results.shown, fontsize="small")
         figure.savefig(out / "figures" / f"{name}.png", dpi=110)
     return list(plots)

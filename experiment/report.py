@@ -8,7 +8,7 @@ import numpy as np
 from ..config import Refusal
 from ..runtime import storage, tables
 from ..runtime.terminal import say
-from . import predictions, run_folder, sections
+from . import paper, predictions, run_folder, sections
 from .results import Results
 from .sections import format_number
 
@@ -27,8 +27,20 @@ def warnings(results: Results) -> list[str]:
             count = results.metrics[results.draws[name][0]].get(metric)
             if count:
                 lines.append(f"The VLM named no class for {count} videos in {name}. {consequence}")
-        if system.videos != first.videos:
-            lines.append(f"{name} has other videos than {first_name}, so the two are not compared.")
+        unshared = set(system.videos) ^ set(first.videos)
+        if unshared:
+            lines.append(
+                f"{name} has other videos than {first_name}, so the two are not compared."
+                f" Only one of them has {min(unshared)}."
+            )
+        # The VLM alone is not trained, so one draw is all that it has.
+        if name != "vlm" and len(results.draws[name]) == 1 < results.most_draws:
+            lines.append(
+                f"{name} has only one draw, which is paired with each draw of the other systems."
+                " These differences leave out its own variation, and may even have the wrong sign."
+            )
+    if not results.curves:
+        lines.append("trade-off.csv is empty, since it needs a gate: add f-binary to --systems.")
     return lines
 
 
@@ -69,7 +81,8 @@ def build(out: Path) -> None:
         raise Refusal(
             f"there are no prediction files in {out / 'predictions'}: give --out the folder of a run"
         )
-    all_predictions = {key: predictions.read(file) for key, file in files.items()}
+    normal = list(info.settings["folders"])[-1] if info else None
+    all_predictions = predictions.read_all(files, normal)
     results = Results(all_predictions, info.frame_auc if info else [])
     summary = results.summary()
     systems = results.first_draw
@@ -84,11 +97,12 @@ def build(out: Path) -> None:
         sections.LEGEND,
         *map(tables.markdown, warnings(results)),
         *sections.comparison_tables("Over all draws", summary["draws"]),
-        sections.videos_table(info, with_all_classes),
-        *sections.numbered_tables(summary["systems"], with_all_classes, info),
+        sections.videos_table(info, with_all_classes, results.shown),
+        *sections.numbered_tables(summary["systems"], with_all_classes, info, results.shown),
+        sections.paper_table(summary) if paper.uses_paper_test_split(with_all_classes) else "",
         *sections.comparison_tables("Paired differences", summary["differences"]),
         sections.ONE_DRAW if summary["differences"] and not summary["draws"] else "",
-        *sections.worst_mistakes(main, systems[main]),
+        *sections.worst_mistakes(main, systems[main], results.shown),
         "## Plots",
         *plot_links(results, info, out),
     ]

@@ -128,13 +128,26 @@ class Results:
             if system.is_gate
         }
 
+    @property
+    def most_draws(self) -> int:
+        return max(map(len, self.draws.values()))
+
+    @property
+    def shown(self) -> str:
+        """The caption of a table or plot that is made from `first_draw`."""
+        if self.most_draws == 1:
+            return "This shows one draw."
+        return f"This shows one draw, the first of {self.most_draws}."
+
     def trade_off_rows(self) -> list[list]:
         """The content of trade-off.csv."""
         names = ["threshold", "sent", "fnr", "fpr", "f1", "hybrid_f1"]
         rows = [
-            [gate, *map(point.get, names)] for gate, curve in self.curves.items() for point in curve
+            [gate, *map(point.get, names), self.draws[gate][0].draw]
+            for gate, curve in self.curves.items()
+            for point in curve
         ]
-        return [["system", *names], *rows]
+        return [["system", *names, "draw"], *rows]
 
     def metric_rows(self) -> list[list]:
         """The content of results.csv."""

@@ -40,8 +40,9 @@ NOTES = {
     "Table III. Systems": "As in the paper, a hybrid's AUC uses proxy scores made from the gate's score"
     " and the VLM's class, and the VLM's AUC uses its class alone.",
     "Over all draws": "A draw is one training with its own seed. These are the means and standard"
-    " deviations. results.csv has every draw, and Tables I to V show the first.",
-    "Paired differences": "These are means over all draws, on the same resampled videos. An interval"
+    " deviations. results.csv has every draw.",
+    "Paired differences": "These are means over the draws, each paired with the draw of the same number,"
+    " on the same resampled videos. An interval"
     " accounts for the random choice of test videos. If a system has several draws, it also accounts"
     " for the variation between them. An interval that includes 0 is inconclusive: it does not show"
     " that the two systems are equal.",
@@ -107,14 +108,14 @@ def introduction(info: RunInfo, has_vlm: bool) -> str:
     return "\n".join(f"- {line}" for line in lines if line)
 
 
-def videos_table(info: RunInfo | None, system: Predictions) -> str:
+def videos_table(info: RunInfo | None, system: Predictions, shown: str) -> str:
     """Table I: the videos of each class. Without run.json, it counts only the test videos of `system`."""
     classes = list(info.settings["folders"]) if info else system.classes.names
-    counts, note = {}, ""
+    counts, note = {}, f"The normal class is {markdown(classes[-1])}."
     if info and info.sites:
         counts["train"] = np.sum(info.sites, 0).tolist()
         counts |= {f"train at site-{n}": site for n, site in enumerate(info.sites)}
-        note = "The training videos include those set aside for validation."
+        note += f" The training videos include those set aside for validation. {shown}"
     counts["test"] = (
         info.test if info else np.bincount(system.label, minlength=len(classes)).tolist()
     )
@@ -124,13 +125,13 @@ def videos_table(info: RunInfo | None, system: Predictions) -> str:
     if absent:
         note += f" Absent from the test split: {', '.join(absent)}. Macro averages leave these out."
     rows = [[title, *by_class, sum(by_class)] for title, by_class in counts.items()]
-    return table("Table I. Videos", ["", *classes, "all"], rows, note.strip())
+    return table("Table I. Videos", ["", *classes, "all"], rows, note)
 
 
 def numbered_tables(
-    systems: dict[str, dict], example: Predictions, info: RunInfo | None
+    systems: dict[str, dict], example: Predictions, info: RunInfo | None, shown: str
 ) -> list[str]:
-    """Tables II to V, as the paper numbers them. `example` gives the classes and the test videos."""
+    """Tables II to V, as the paper numbers them. `example` gives the classes, and `shown` the draw."""
     cells = {}
     for system, result in systems.items():
         cells[system] = {
@@ -163,24 +164,36 @@ def numbered_tables(
         note += f" The sensitive rule has {values}."
     names = ["auc", "f1", "fnr", "sent", "bytes_sent", *(f"recall_{name}" for name in classes)]
     table_5 = metrics_table("Table V. Routing rules", hybrids, names, note)
-    beside_paper = paper_table(cells) if paper.uses_paper_test_split(example) else ""
-    return [table_2, table_3, table_4, table_5, beside_paper]
+    tables = filter(None, [table_2, table_3, table_4, table_5])
+    return [f"{text}\n\n{shown}" for text in tables]
 
 
-def paper_table(cells: Cells) -> str:
+def paper_table(summary: dict) -> str:
+    """Each of the paper's figures, beside this run's mean over its draws."""
+
+    def cells(system: str, name: str) -> list:
+        spread = summary["draws"].get(system, {}).get(name)
+        if spread:
+            return ["{mean:.3f} ± {sd:.3f}".format(**spread), len(spread["each"])]
+        return [format_number(results.flatten(summary["systems"][system]).get(name, np.nan)), 1]
+
     rows = [
         [
             system,
             TITLES.get(name, name.replace("_", " of ")),
             format_number(value),
-            cells[system].get(name, "–"),
+            *cells(system, name),
         ]
         for system, values in paper.RESULTS.items()
         for name, value in values.items()
-        if system in cells
+        if system in summary["systems"]
     ]
-    note = "The paper (arXiv:2609.07403) used LiteCNN3D and Qwen3-VL-8B, with one draw."
-    return table("The paper's results", ["system", "metric", "the paper", "this run"], rows, note)
+    note = (
+        "The paper (arXiv:2609.07403) used LiteCNN3D and Qwen3-VL-8B, with one draw."
+        " Where this run has several draws, these are their mean and standard deviation."
+    )
+    header = ["system", "metric", "the paper", "this run", "draws"]
+    return table("The paper's results", header, rows, note)
 
 
 def comparison_tables(title: str, entries: dict[str, dict]) -> list[str]:
@@ -198,12 +211,13 @@ def comparison_tables(title: str, entries: dict[str, dict]) -> list[str]:
     names = ["f1", "auc", "frame_auc", "fnr", "sent", "conformal_fpr", "conformal_fnr"]
     gates, others = gates_and_others(cells)
     return [
-        metrics_table(f"{title}: gates", gates, names, NOTES[title]),
-        metrics_table(f"{title}: systems", others, names, NOTES[title]),
+        metrics_table(f"{title}: gates", gates, names, note=""),
+        metrics_table(f"{title}: systems", others, names, note=""),
+        NOTES[title] if cells else "",
     ]
 
 
-def worst_mistakes(name: str, system: Predictions) -> list[str]:
+def worst_mistakes(name: str, system: Predictions, shown: str) -> list[str]:
     """The ten misses, and the ten false alarms, of which this system was most confident."""
     is_normal = system.label == system.classes.normal
     called_normal = system.predicted == system.classes.normal
@@ -222,6 +236,6 @@ def worst_mistakes(name: str, system: Predictions) -> list[str]:
 
     header = ["video", "score", "second at which the top window begins", "path"]
     return [
-        table(f"The worst {kind} of {markdown(name)}", header, list(map(row, videos[:10])))
+        table(f"The worst {kind} of {markdown(name)}", header, list(map(row, videos[:10])), shown)
         for kind, videos in (("misses", misses), ("false alarms", false_alarms))
     ]

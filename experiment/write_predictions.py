@@ -75,19 +75,18 @@ def vlm_columns(
     times = [" ".join(f"{time:.3f}" for time in answer.shown) for answer in answers]
     columns["shown_at"] = np.array(times)
     probabilities = np.array([answer.probabilities[0] for answer in answers])  # (N, C)
-    has_answer = probabilities.any(1)
     if not model:  # the VLM alone; "if_sent" is the class that it would name in a hybrid
         as_hybrid = np.array([answer.probabilities[1] for answer in answers])
         columns["if_sent"] = metrics.most_likely(as_hybrid)
     elif has_gate:
         # In a hybrid, the gate's score is split among the classes in proportion to the VLM's
-        # probabilities, or equally among the anomalies if there is no answer. The rest goes to normal.
+        # probabilities, or equally among the anomalies if the video was kept. The rest goes to normal.
         score = model.rules.score(model.log_odds)
-        probabilities[~has_answer, :-1] = 1 / len(classes.anomalies)
+        probabilities[~predictions.sent, :-1] = 1 / len(classes.anomalies)
         probabilities *= score[:, None]
         probabilities[:, -1] += 1 - score
     else:  # f-fused
-        columns["no_answer"] = (predictions.sent & ~has_answer).astype(int)
+        columns["no_answer"] = (predictions.sent & ~probabilities.any(1)).astype(int)
         probabilities = predictions.scores
     return columns | {f"prob_{name}": probabilities[:, c] for c, name in enumerate(classes.names)}
 

@@ -282,14 +282,6 @@ def test_a_changed_learning_rate_trains_again(copied_run, experiment, no_trainin
         experiment(systems="f-binary", lr=0.001)
 
 
-def test_a_narrower_run_does_not_report_the_systems_of_an_earlier_one(experiment):
-    with model_server() as http:
-        experiment(systems="f-binary,f-hybrid", vlm=http.url, in_process=True, rounds=1)
-        out = experiment(systems="f-binary", vlm=http.url, in_process=True, rounds=1)
-    assert list(json.loads((out / "results.json").read_text())["systems"]) == ["f-binary"]
-    assert (out / "earlier/1/predictions/f-hybrid.csv").exists()
-
-
 def test_fusing_adds_two_distributions_over_the_anomalies():
     model = np.array([[0.3, 0.2, 0.5], [0.3, 0.2, 0.5], [0, 0, 1]])
     vlm = np.array([[0.2, 0.8, 0], [0, 0, 0], [0, 0, 0]])
@@ -315,18 +307,13 @@ def test_f_fused_sends_what_its_model_does_not_call_normal(experiment, reply):
     results = json.loads((out / "results.json").read_text())
     assert 0 < sent < len(pairs)
     assert results["systems"]["f-fused"]["no_answer"] == (0 if reply == "C" else sent)
+    if reply == "Hm":  # a sent video with no answer has no score for any anomaly
+        for row in rows(out, "f-hybrid"):
+            scores = float(row["score_Violence"]), float(row["prob_Violence"])
+            assert (scores == (0, 0)) == (row["sent"] == "1")
     assert ("model's prediction is used" in (out / "report.md").read_text()) == (reply == "Hm")
     others = {name.split(" - ")[1] for name in results["differences"] if name.startswith("f-fused")}
     assert others == {"vlm", "f-multi", "f-hybrid"}
-
-
-def test_in_process_equals_grpc(experiment, tmp_path):
-    over_grpc = experiment(systems="f-binary", out=tmp_path / "grpc")
-    in_process = experiment(systems="f-binary", in_process=True)
-    assert trained(over_grpc).read_bytes() == trained(in_process).read_bytes()
-    assert rows(over_grpc, "f-binary") == rows(in_process, "f-binary")
-    assert (trained(over_grpc).parent / "keys").exists()
-    assert not (trained(in_process).parent / "keys").exists()
 
 
 def test_a_gate_loaded_in_python_gives_the_experiments_verdict(experiment, scenes):
@@ -518,7 +505,7 @@ def test_the_validation_loss_is_the_global_models_on_the_pooled_videos(experimen
     assert list(losses) == ["c-binary", "f-binary", "f-multiclass"]
 
 
-def test_a_draw_is_the_federated_run_with_the_next_seed(scenes):
+def test_a_draw_trains_every_system_with_the_next_seed(scenes):
     def plan(settings):
         return compare.plan_trainings(
             compare.choose_systems(settings.options),
@@ -529,10 +516,18 @@ def test_a_draw_is_the_federated_run_with_the_next_seed(scenes):
 
     settings = tiny(draws=2, systems="c-binary,f-binary", out=scenes.folder)
     jobs = plan(settings)
-    assert list(jobs) == [(0, "c-binary"), (0, "f-binary"), (1, "f-binary")]
+    assert list(jobs) == [(0, "c-binary"), (0, "f-binary"), (1, "c-binary"), (1, "f-binary")]
     assert jobs[0, "c-binary"].videos == jobs[0, "f-binary"].videos != jobs[1, "f-binary"].videos
     later = plan(settings._replace(recipe=replace(settings.recipe, seed=1)))
-    assert jobs[1, "f-binary"].folder == later[0, "f-binary"].folder
+    for system in ("c-binary", "f-binary"):
+        assert jobs[1, system].folder == later[0, system].folder != jobs[0, system].folder
+
+
+@pytest.mark.parametrize("folder, videos", [(".", 7), ("Test", 7), ("Train", 40)])
+def test_the_vlm_alone_needs_no_training_videos(experiment, scenes, folder, videos):
+    with model_server() as http:
+        out = experiment(systems="vlm", vlm=http.url, data=scenes.data / folder)
+    assert len(rows(out, "vlm")) == videos
 
 
 def descendants(pid):
@@ -581,4 +576,6 @@ def test_refusals_come_before_training(experiment, tmp_path, changes, message):
 def test_trained_models_keep_their_classes_and_their_policy(tmp_path):
     stored = tiny(classes=ROOT / "examples/fights.toml", platt=True)
     checkpoints.Checkpoint({}, *stored[:2]).write(tmp_path / "binary/checkpoint.safetensors")
-    assert inputs.choose_settings("paper", {"trained": tmp_path})[:2] == stored[:2]
+    assert (
+        inputs.choose_settings("paper", {"trained": tmp_path, "data": tmp_path})[:2] == stored[:2]
+    )

@@ -59,7 +59,8 @@ def test_frame_auc_agrees_with_sklearn(clone):
     assert results["systems"]["f-binary"]["frame_auc"] == approx(
         roc_auc_score(labels, scores), abs=1e-3
     )
-    assert len(results["draws"]["f-binary"]["frame_auc"]["each"]) == 2
+    assert len(results["draws"]["c-binary"]["frame_auc"]["each"]) == 2
+    assert len(done.stdout.splitlines()) < 20  # for eight trainings
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,31 @@ def test_ece_worked_example():
 
 
 def test_proxy_scores_worked_example():
-    scores = metrics.proxy_scores(np.array([0.8, 0.2]), np.array([1, 4]), 5)
-    assert scores == approx(np.array([[0, 0.8, 0, 0, 0.2], [0.05, 0.05, 0.05, 0.05, 0.8]]))
+    scores = metrics.proxy_scores(np.array([0.8, 0.2, 0.7]), np.array([1, 4, metrics.NO_LABEL]), 5)
+    named, kept, unanswered = [0, 0.8, 0, 0, 0.2], [0.05, 0.05, 0.05, 0.05, 0.8], [0, 0, 0, 0, 0.3]
+    assert scores == approx(np.array([named, kept, unanswered]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_taking_an_anomalys_right_answer_away_helps_no_metric(seed):
+    rng = np.random.default_rng(seed)
+    p = rng.beta(np.where(TEST_SPLIT < 4, 4, 2), 3)
+    named = np.where(rng.random(290) < 0.6, TEST_SPLIT % 4, rng.integers(4, size=290))
+    answered = np.where(p < 0.5, 4, named)
+    is_lost = (answered == TEST_SPLIT) & (TEST_SPLIT < 4) & (rng.random(290) < 0.5)
+    silent = np.where(p < 0.5, 4, metrics.NO_LABEL)
+    before, *worse = (
+        summary(TEST_SPLIT, predicted, metrics.proxy_scores(p, predicted, 5))
+        for predicted in (answered, np.where(is_lost, metrics.NO_LABEL, answered), silent)
+    )
+    for after in worse:
+        assert all(after[name] < before[name] for name in ("accuracy", "f1", "auc"))
+        assert after["fnr"] > before["fnr"] and after["fpr"] == before["fpr"]
+
+
+def test_a_vlm_that_never_answers_is_wrong_about_every_video():
+    silent = summary(TEST_SPLIT, np.full(290, metrics.NO_LABEL))
+    assert [silent[name] for name in ("f1", "auc", "fpr", "fnr")] == [0, 0.5, 1, 1]
 
 
 @pytest.mark.parametrize(

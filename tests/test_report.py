@@ -62,6 +62,60 @@ def test_differences_are_paired_and_draws_report_the_worst(tmp_path):
     draws = results["draws"]["f-binary"]
     assert (draws["auc"]["mean"], draws["auc"]["worst"], draws["fnr"]["worst"]) == (0.75, 0.5, 0.5)
     assert "0.750 ± 0.354, worst 0.500" in text
+    assert "c-binary has only one draw" in text and "f-binary has only" not in text
+    for section in text.split("\n## "):
+        if section.startswith(("Table II", "The worst")):
+            assert "one draw, the first of 2" in section
+
+
+def test_the_mean_of_the_draws_stands_beside_the_papers_figure(tmp_path):
+    def gate(missed):
+        said = ["NormalVideos,0,.1,.9"] * missed + ["Anomaly,1,.9,.1"] * (140 - missed)
+        rows = [f"Arson{n:03}_x264,Anomaly,{one}\n" for n, one in enumerate(said)]
+        rows += [f"Normal{n:03}_x264,NormalVideos,NormalVideos,0,.1,.9\n" for n in range(150)]
+        return HEADER + "".join(rows)
+
+    files = {(0, "c-binary"): gate(0), (0, "f-binary"): gate(0), (1, "f-binary"): gate(58)}
+    _, text = build(tmp_path, files)
+    assert "| f-binary | accuracy | 0.709 | 0.900 ± 0.141 | 2 |" in text
+    assert "| c-binary | accuracy | 0.625 | 1.000 | 1 |" in text
+
+
+def test_a_report_explains_each_thing_once_and_says_why_it_has_no_trade_off(tmp_path):
+    _, text = build(tmp_path, {(0, "c-hybrid"): HYBRID, (0, "f-hybrid"): HYBRID})
+    assert "trade-off.csv is empty, since it needs a gate" in text
+    _, text = build(tmp_path, {(0, "c-binary"): GATE, (0, "f-binary"): GATE})
+    assert text.count("is inconclusive") == 1 and "trade-off.csv is empty" not in text
+
+
+OURS = """\
+video,label,predicted,sent,score_Violence,score_Calm,path
+'-id,Violence,Violence,0,.9,.1,data/Violence/-id.avi
+Violence/1,Violence,Calm,0,.3,.7,data/Violence/1.avi
+Calm/1,Calm,Calm,0,.4,.6,data/Calm/1/img
+"""
+THEIRS = """\
+video,label,predicted,sent,score_Calm,score_Violence
+/else/where/Calm/1,Calm,Calm,0,.6,.4
+Violence\\1.avi,Violence,Calm,0,.7,.3
+-id,Violence,Violence,0,.1,.9
+"""
+
+
+def test_someone_elses_names_and_order_of_classes_are_read_as_meant(tmp_path):
+    files = {(0, "f-multi"): OURS, (0, "theirs"): THEIRS}
+    with pytest.raises(Refusal, match="end with different classes"):
+        build(tmp_path, files)
+    settings = {"folders": {"Violence": [], "Calm": []}}
+    info = {"data": "d", "vlm": "", "commit": "", "settings": settings, "sites": [], "test": [2, 1]}
+    (tmp_path / "run.json").write_text(json.dumps(info))
+    results, _ = build(tmp_path, files)
+    assert results["systems"]["theirs"] == results["systems"]["f-multi"]
+    assert results["differences"]["theirs - f-multi"]["f1"]["value"] == 0
+    _, text = build(tmp_path, {(0, "theirs"): THEIRS.replace("-id", "zebra")})
+    assert "Only one of them has -id" in text
+    with pytest.raises(Refusal, match="lacks score_Calm"):
+        build(tmp_path, {(0, "theirs"): THEIRS.replace("Calm", "Peace")})
 
 
 def test_the_worst_recall_is_the_lowest_whatever_the_class_is_called(tmp_path):
@@ -76,7 +130,8 @@ def test_names_stay_text(tmp_path):
     rows = [[name, "A", "A", 0, 1, 0] for name in ["=1+1", "@x", 'a,"b"\nc', "é"]]
     text = as_csv([["video", "label", "predicted", "sent", "score_A", "score_B"], *rows])
     (tmp_path / "p.csv").write_text(text, newline="")
-    assert predictions.read(tmp_path / "p.csv").videos == ["'=1+1", "'@x", 'a,"b"\\nc', "é"]
+    assert predictions.read(tmp_path / "p.csv").videos == ["=1+1", "@x", 'a,"b"\\nc', "é"]
+    assert "\n'=1+1," in text and "\n'@x," in text
     assert markdown("<b>|[a](b)\n*") == r"\<b\>\|\[a\](b) \*"
 
 
@@ -88,6 +143,8 @@ def test_names_stay_text(tmp_path):
         (GATE.replace(".9", "nan"), "must hold numbers"),
         (GATE.replace("\nb,", "\na,"), "a video twice"),
         (GATE + "d,Anomaly", "has 2 cells"),
+        (GATE.replace(".3,.7", "-2.3,2.3"), "scores of b are not probabilities"),
+        (GATE.replace(".3,.7", ".3,0"), "scores of b are not probabilities"),
     ],
 )
 def test_bad_prediction_files_are_refused(tmp_path, content, message):
