@@ -56,7 +56,7 @@ class Backend:
         try:
             with as_failure():
                 identity = self.model.identity()
-            self.trial = self.trial or self.second_stage(trial_stills(self.policy)).tolist()
+            self.trial = self.trial or self.ask_trial()
         except Failure as failure:
             # The trial request is valid, so the set-up is at fault.
             if failure.kind is Kind.REQUEST:
@@ -64,11 +64,14 @@ class Backend:
             raise
         return identity
 
-    def second_stage(self, stills: Stills) -> ndarray:  # (C,)
-        (answer,) = vlm.classify(self.ask, stills, [vlm.hybrid_offer(self.policy)], self.policy)
+    def ask_trial(self) -> list[float]:
+        answer = self.second_stage(trial_stills(self.policy))
         if not answer.any():
-            raise Failure(Kind.REQUEST, "the VLM's answer names no class")
-        return answer
+            raise Failure(Kind.SETUP, "the VLM names no class even for a drawn fire: use another")
+        return answer.tolist()
+
+    def second_stage(self, stills: Stills) -> ndarray:  # (C,), all 0 if the VLM names no class
+        return vlm.classify(self.ask, stills, [vlm.hybrid_offer(self.policy)], self.policy)[0]
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
         with self.lock, as_failure():

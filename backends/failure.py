@@ -9,11 +9,10 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from enum import Enum
 from http.client import HTTPException
-from urllib.error import HTTPError
-
-import torch
+from ssl import SSLCertVerificationError
 
 from ..config import Refusal
+from ..runtime.processes import is_out_of_memory
 
 
 class Kind(Enum):
@@ -23,18 +22,17 @@ class Kind(Enum):
 
 
 class Failure(Refusal):
-    status = 0  # the HTTP status, or 0 if the failure was not an HTTP error
     retry_after = 0.0  # the seconds that the server asked us to wait
 
-    def __init__(self, kind: Kind, cause: str, message: str = "") -> None:
+    def __init__(self, kind: Kind, cause: str, message: str = "", status: int = 0) -> None:
         message = " ".join(message.split())[:400]
         super().__init__(f"{cause} (it said {message!r})" if message else cause)
-        self.kind, self.cause = kind, cause
+        self.kind, self.cause, self.message = kind, cause, message
+        self.status = status  # the HTTP status, or 0 if the failure was not an HTTP error
 
 
-def retry_after(error: HTTPError) -> float:
-    """The seconds to wait, or 0 if there is no Retry-After header. The header holds seconds or a date."""
-    header = error.headers.get("Retry-After", "")
+def seconds_to_wait(header: str) -> float:
+    """Read a Retry-After header, which holds seconds or a date. It is 0 if there is neither."""
     with suppress(ValueError):
         return max(0.0, float(header))
     with suppress(ValueError):
@@ -42,22 +40,25 @@ def retry_after(error: HTTPError) -> float:
     return 0.0
 
 
+def http_failure(status: int) -> Failure:
+    kind, remedy = Kind.SETUP, "fix --vlm or --vlm-model"
+    if status in (408, 409, 429) or status >= 500:  # a timeout, a conflict, or too many requests
+        kind, remedy = Kind.TRANSIENT, "it is busy or has failed"
+    elif status in (400, 413, 422):  # the request is malformed, too large or unusable
+        kind, remedy = Kind.REQUEST, "it refuses these frames, perhaps as too many or too large"
+    elif status in (401, 402, 403):
+        remedy = "set FEDGATE_VLM_KEY to a valid API key that has credit"
+    return Failure(kind, f"the VLM's server answers HTTP {status}: {remedy}", status=status)
+
+
 def kind_and_cause(error: Exception) -> tuple[Kind, str]:
-    if isinstance(error, HTTPError):
-        status = f"the VLM's server answers HTTP {error.code}"
-        # 408 is a timeout, 409 a conflict, and 429 too many requests.
-        if error.code in (408, 409, 429) or error.code >= 500:
-            return Kind.TRANSIENT, f"{status}: it is busy or has failed"
-        if error.code in (400, 413, 422):  # the request is malformed, too large or unusable
-            return (
-                Kind.REQUEST,
-                f"{status}: it refuses these frames, perhaps as too many or too large",
-            )
-        if error.code in (401, 403):
-            return Kind.SETUP, f"{status}: set FEDGATE_VLM_KEY to a valid API key"
-        return Kind.SETUP, f"{status}: fix --vlm or --vlm-model"
+    if isinstance(error, Failure):
+        return error.kind, error.cause
+    if is_out_of_memory(error):
+        return Kind.TRANSIENT, "the VLM ran out of memory: free some, or lower --vlm-frames"
+    if isinstance(error, SSLCertVerificationError):
+        remedy = "set SSL_CERT_FILE to it or to its issuer's, and use the host name that it has"
+        return Kind.SETUP, f"the certificate of the VLM's server is not trusted: {remedy}"
     if isinstance(error, OSError | HTTPException):
         return Kind.TRANSIENT, "the VLM's server does not answer in time: start it, or fix --vlm"
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return Kind.TRANSIENT, "the VLM ran out of memory: free some, or lower --vlm-frames"
     return Kind.REQUEST, f"the VLM failed with {type(error).__name__}"

@@ -1,5 +1,7 @@
 """A VLM in this process, through transformers: it is downloaded, checked for size, and loaded."""
 
+import hashlib
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,13 @@ from huggingface_hub import snapshot_download
 
 from ..beyond.precision import Hardware
 from ..config import SMALL_VLM, Refusal
-from ..runtime import machine
+from ..runtime import machine, processes
 from ..vlm import Question, Stills
 from .generative import Generative
 from .siglip import SigLIP
 
 ALTERNATIVES = f"give --vlm a folder, an OpenAI-compatible URL, {SMALL_VLM}, or none"
+MODEL_FILES = ("*.json", "*.txt", "*.jinja", "model*.safetensors")
 # The models that we suggest if memory is short, and their numbers of parameters.
 SMALLER = {"Qwen/Qwen3-VL-4B-Instruct": 4.44e9, "Qwen/Qwen3-VL-2B-Instruct": 2.13e9}
 
@@ -46,7 +49,7 @@ class LocalVLM:
                 else transformers.AutoModelForImageTextToText
             )
             self.require_supported_and_small_enough()
-            self.folder = fetch(name, "*.json", "*.txt", "*.jinja", "model*.safetensors")
+            self.folder = fetch(name, *MODEL_FILES)
         except Refusal:
             raise
         except Exception as error:  # Hugging Face's client and transformers raise many kinds
@@ -81,12 +84,17 @@ class LocalVLM:
                 f"the VLM {self} needs {needed:.1f} GiB, and {free:.1f} are free: {advice}{ALTERNATIVES}"
             )
 
+    @cached_property
+    def digest(self) -> str:
+        """Of the files' content, since a download changes their times and fine-tuning keeps their sizes."""
+        digests = []
+        for path in sorted(path for pattern in MODEL_FILES for path in self.folder.glob(pattern)):
+            with open(path, "rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return " ".join(digests)
+
     def identity(self) -> str:
-        files = [
-            (file.name, file.stat().st_size, file.stat().st_mtime_ns)
-            for file in self.folder.glob("[!.]*.*")  # not the hidden files
-        ]
-        return f"{self.name} {self.dtype} {self.side} {sorted(files)}"
+        return f"{self.dtype} {self.side} {self.digest}"
 
     def load(self) -> SigLIP | Generative:
         try:
@@ -95,10 +103,10 @@ class LocalVLM:
                 self.folder, dtype=self.dtype, use_safetensors=True, output_loading_info=True
             )
             network = network.to(self.device)
-        # A Refusal would be reported as a fault in the set-up, but a lack of memory may be temporary.
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:  # such as a quantized model whose library is missing
+            # A Refusal would be reported as a fault in the set-up, but a lack of memory may be temporary.
+            if processes.is_out_of_memory(error):
+                raise
             raise self.load_error(error) from None
         if report["missing_keys"]:  # transformers has filled the missing weights at random
             raise self.load_error(f"its files lack weights, such as {min(report['missing_keys'])}")

@@ -6,33 +6,41 @@ import os
 import socket
 import threading
 import time
+from contextlib import suppress
 from http.client import HTTPConnection, HTTPSConnection
 from typing import Any
-from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 
 from ..config import Refusal
 from ..runtime.terminal import say
 from ..vlm import Question, Stills
-from .failure import Failure, Kind, kind_and_cause, retry_after
-from .reply import probabilities
+from . import reply
+from .failure import Failure, Kind, kind_and_cause, seconds_to_wait
 
-CaptionedImage = list[dict]  # two parts of a chat message: a caption, and then its image
 DEADLINE = 600  # seconds for one answer
-# A dialect is a set of request parameters. Some servers refuse some parameters, and a reasoning model
-# needs more than 64 tokens. So `choose_dialect` tries these in turn, and the first that works is used.
+LONGEST_WAIT = 900  # seconds. If a server asks us to wait for longer, the request fails.
+# A dialect is a set of request parameters. Some servers refuse some, so these are tried in turn.
 DIALECTS: list[dict] = [
-    {"temperature": 0, "max_tokens": 64, "logprobs": True, "top_logprobs": 20},
+    {"temperature": 0, "logprobs": True, "top_logprobs": 20},
     {"temperature": 0, "logprobs": True, "top_logprobs": 5},
     {"temperature": 0},
     {},
 ]
-LONGEST_WAIT = 900  # seconds. If a server asks us to wait for longer, the request fails.
+# The statuses with which servers refuse a parameter.
+BAD_PARAMETER = (400, 403, 422)
+# A text-only model sees a placeholder for each image, which adds 6 or 7 tokens to the prompt.
+FEWEST_IMAGE_TOKENS = 10
+SECOND_QUESTION = "Choose the closest option. Reply with its letter, and nothing else."
+OTHER_MODEL = (
+    "the VLM's server has several models, or has changed its model: choose with --vlm-model"
+)
+TEXT_ONLY = "the VLM's server takes no images: serve a vision model (llama-server needs --mmproj)"
 
 
 class RemoteVLM:
     def __init__(self, url: str, name: str | None) -> None:
-        self.name = name
+        self.name = name  # the model's id. If it is not given, it is fixed at the first listing.
+        self.replies_as: str | None = None  # the model that the first reply named
         self.dialect: dict | None = None  # chosen at the first question
         # The seconds to wait before each retry. There are no retries unless the caller fills this
         # list, as experiment/answers.py does.
@@ -84,14 +92,14 @@ class RemoteVLM:
         return self.request_once(path, body)
 
     def request_once(self, path: str, body: dict | None) -> Any:
-        """POST the body, or GET if there is none, and return the reply's JSON.
+        """POST the body, or GET if there is none, and return what the reply says.
 
         No proxy is used and no redirect is followed, so frames go only to the address in --vlm.
         """
         seconds = DEADLINE if body else 10  # a GET only lists the models, which is quick
         method, data = ("POST", json.dumps(body)) if body else ("GET", None)
         connection = self.connection_type(self.host, timeout=seconds)
-        text = ""
+        text = retry_after = ""
         try:
             connection.connect()
             end_time = time.monotonic() + seconds
@@ -108,125 +116,117 @@ class RemoteVLM:
                 timer.cancel()
             if time.monotonic() >= end_time:  # the timer may have truncated the reply
                 raise TimeoutError
-            if response.status != 200:
-                raise HTTPError(path, response.status, "", response.headers, None)
-            return json.loads(text)
+            retry_after = response.headers.get("Retry-After", "")
+            read = reply.read_completion if body else reply.read_models
+            return read(response.status, text)
         except Exception as error:
-            failure = Failure(*kind_and_cause(error), self.without_secrets(text or str(error)))
-            if isinstance(error, HTTPError):
-                failure.status, failure.retry_after = error.code, retry_after(error)
+            message = self.without_secrets(text or str(error))
+            failure = Failure(*kind_and_cause(error), message, getattr(error, "status", 0))
+            failure.retry_after = seconds_to_wait(retry_after)
             raise failure from None
         finally:
             connection.close()
 
-    def served_model(self) -> dict:
-        """Fetch the model's entry in /models. It is not cached, since the server may change its model."""
-        listing = self.request("/models")
-        models = (listing.get("data") if isinstance(listing, dict) else listing) or []
-        if not models:
-            raise Failure(Kind.TRANSIENT, "the VLM's server has no model yet: load or pull one")
-        matching = [
-            entry
-            for entry in models
-            if not self.name or entry["id"] in (self.name, f"{self.name}:latest")
-        ]
-        if len(matching) != 1:
-            cause = "choose one of the models of the VLM's server with --vlm-model"
-            served = ", ".join(entry["id"] for entry in models)
-            raise Failure(Kind.SETUP, cause, self.without_secrets(served))
-        return matching[0]
-
     def identity(self) -> str:
-        """Describe the model, as a key for its cached answers. Fields that vary by request are dropped."""
-        entry = self.served_model()
-        entry["permission"] = None  # vLLM puts a new random id here each time
-        # Some servers give the time of the request as "created". A time within 10 s of now is dropped.
-        if abs((entry.get("created") or 0) - time.time()) < 10:
-            entry["created"] = None
-        return f"{self.host}{self.path} {entry}"
+        """The model's address and id. Raises a Failure if the server no longer lists that model."""
+        listed = []
+        if self.name:
+            with suppress(Failure):  # a server need not list its models
+                listed = self.request_once("/models", None)
+        else:
+            listed = self.request("/models")
+            if not listed:
+                raise Failure(
+                    Kind.TRANSIENT,
+                    "the VLM's server has no model yet: load or pull one, or give --vlm-model",
+                )
+            self.name = listed[0] if len(listed) == 1 else None
+        if listed and not {self.name, f"{self.name}:latest"} & set(listed):  # Ollama adds :latest
+            raise Failure(Kind.SETUP, OTHER_MODEL, self.without_secrets(", ".join(listed)))
+        return f"{self.host}{self.path} {self.name}"
 
     def release(self) -> None:
         """Do nothing, since a remote model takes none of our memory."""
 
     def ask(self, stills: Stills, questions: list[Question]) -> list[list[float]]:
-        frames: list[CaptionedImage] = []
+        frames: list[dict] = []  # parts of a message: a caption, its image, the next caption, ...
         for jpeg, seconds in zip(stills.jpegs, stills.seconds, strict=True):
             uri = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
             # The caption gives the time, and also keeps a server from merging adjacent images.
             caption = {"type": "text", "text": f"Frame at {seconds:.1f} seconds:"}
-            frames.append([caption, {"type": "image_url", "image_url": {"url": uri}}])
-        model = self.served_model()["id"]
-        if self.dialect is None:
-            self.dialect = self.choose_dialect(model, frames, questions[0])
-        answers = []
-        for question in questions:
-            choice = self.chat(self.dialect, model, frames, question)["choices"][0]
-            answers.append(probabilities(choice, question.options))
-            if not any(answers[-1]):
-                text = self.without_secrets(choice["message"]["content"] or "")
-                say(f"the VLM's answer names no class: {text[:400]!r}")
-        return answers
+            frames += [caption, {"type": "image_url", "image_url": {"url": uri}}]
+        self.identity()
+        if self.dialect is None:  # the first question is the trial
+            self.dialect = self.negotiate(frames, questions[0])
+        return [self.answer(self.dialect, frames, question) for question in questions]
 
-    def choose_dialect(self, model: str, frames: list[CaptionedImage], question: Question) -> dict:
-        """Return the first dialect that gets an answer, and check that the server reads every frame."""
-        for dialect in DIALECTS:
+    def answer(self, dialect: dict, frames: list[dict], question: Question) -> list[float]:
+        """Each option's probability. All are 0 if the pictures are filtered, or it twice names no class."""
+        messages = asking(frames, question)
+        choice = self.chat(dialect, messages)
+        is_filtered = choice.get("finish_reason") == reply.FILTERED
+        if not is_filtered and not any(reply.probabilities(choice, question.options)):
+            messages.append({"role": "assistant", "content": reply.words_of(choice) or "..."})
+            messages.append({"role": "user", "content": SECOND_QUESTION})
+            schema = {"response_format": reply.letters_only(question.options)}
+            _, choice = self.first_accepted([dialect | schema, dialect], messages)
+        answer = reply.probabilities(choice, question.options)
+        if not any(answer):
+            said = self.without_secrets(reply.words_of(choice) or str(choice.get("finish_reason")))
+            say(f"the VLM names no class: {said[:400]!r}")
+        return answer
+
+    def first_accepted(self, dialects: list[dict], messages: list[dict]) -> tuple[dict, dict]:
+        """The first of these dialects that the server does not refuse, and the reply in it."""
+        *preferred, last = dialects
+        for dialect in preferred:
             try:
-                reply = self.chat(dialect, model, frames, question)
+                return dialect, self.chat(dialect, messages)
             except Failure as failure:
-                if failure.status == 500:  # the server has failed, or its model takes no images
-                    self.raise_if_text_only(dialect, model, frames, question)
-                # Kind.REQUEST means that the server refused this request, perhaps for its parameters.
-                # Some servers answer 403 (Forbidden) to a parameter that they forbid, such as logprobs.
-                may_be_the_dialect = failure.kind is Kind.REQUEST or failure.status == 403
-                if not may_be_the_dialect or dialect is DIALECTS[-1]:
+                if failure.status not in BAD_PARAMETER:
                     raise
-                continue
-            if any(probabilities(reply["choices"][0], question.options)):
-                break
-        else:
-            text = self.without_secrets(reply["choices"][0]["message"]["content"] or "")
-            raise Failure(Kind.REQUEST, "the VLM's answer names no class", text)
+        return last, self.chat(last, messages)
 
-        def tokens_with(shown: list[CaptionedImage]) -> int:
-            return prompt_tokens(self.chat(dialect, model, shown, question))
+    def negotiate(self, frames: list[dict], question: Question) -> dict:
+        """Find the server's dialect, and check by its counts of tokens that it looks at every frame."""
+        dialect, without_images = self.first_accepted(DIALECTS, asking([], question))
 
-        # A server whose context is too short drops frames without saying so. The sign of this is
-        # that the last frame adds less than half as many tokens to the prompt as the first.
-        if prompt_tokens(reply):
-            added_by_last = prompt_tokens(reply) - tokens_with(frames[:-1])
-            added_by_first = tokens_with(frames[:1]) - tokens_with([])
-            if added_by_last < added_by_first / 2:
-                raise Failure(
-                    Kind.SETUP,
-                    "the VLM's server drops frames: raise its context length, or lower --vlm-frames",
-                )
+        def tokens_added(shown: list[dict]) -> int:
+            choice = self.chat(dialect, asking(shown, question))
+            return prompt_tokens(choice) - prompt_tokens(without_images)
+
+        try:
+            by_one_image = tokens_added(frames[1:2])
+        except Failure as failure:
+            if failure.status not in (400, 422, 500):  # these are how servers refuse an image
+                raise
+            raise Failure(Kind.SETUP, TEXT_ONLY, failure.message) from None
+        if not prompt_tokens(without_images):  # this server does not count them
+            return dialect
+        if by_one_image < FEWEST_IMAGE_TOKENS:
+            raise Failure(Kind.SETUP, TEXT_ONLY)
+        # A server whose context is too short drops frames without saying so.
+        by_last_frame = tokens_added(frames) - tokens_added(frames[:-2])
+        if by_last_frame < by_one_image / 2:
+            raise Failure(
+                Kind.SETUP,
+                "the VLM's server drops frames: raise its context length, or lower --vlm-frames",
+            )
         return dialect
 
-    def raise_if_text_only(
-        self, dialect: dict, model: str, frames: list[CaptionedImage], question: Question
-    ) -> None:
-        """Check whether an HTTP 500 came from a text-only model.
-
-        Such a model answers the question without the frames, and fails again with them.
-        """
-        self.chat(dialect, model, [], question)
-        try:
-            self.chat(dialect, model, frames, question)
-        except Failure as failure:
-            if failure.status == 500:
-                raise Failure(
-                    Kind.SETUP,
-                    "the VLM's server takes no images: serve a vision model (llama-server needs --mmproj)",
-                ) from None
-
-    def chat(
-        self, dialect: dict, model: str, frames: list[CaptionedImage], question: Question
-    ) -> dict:
-        parts = [part for frame in frames for part in frame]
-        message = {"role": "user", "content": [*parts, {"type": "text", "text": question.text}]}
-        return self.request("/chat/completions", dialect | {"model": model, "messages": [message]})
+    def chat(self, dialect: dict, messages: list[dict]) -> dict:
+        body = dialect | {"model": self.name, "messages": messages}
+        choice = self.request("/chat/completions", body)
+        self.replies_as = self.replies_as or choice.get("model")
+        if choice.get("model") and choice["model"] != self.replies_as:
+            raise Failure(Kind.SETUP, OTHER_MODEL, self.without_secrets(choice["model"]))
+        return choice
 
 
-def prompt_tokens(reply: dict) -> int:
+def asking(frames: list[dict], question: Question) -> list[dict]:
+    return [{"role": "user", "content": [*frames, {"type": "text", "text": question.text}]}]
+
+
+def prompt_tokens(choice: dict) -> int:
     """The length of the prompt in tokens, as the server reports it, or 0 if it does not."""
-    return (reply.get("usage") or {}).get("prompt_tokens") or 0
+    return (choice.get("usage") or {}).get("prompt_tokens") or 0

@@ -1,66 +1,117 @@
-"""Finds the option that a model server's reply names. An unclear reply counts as naming no option."""
+"""Reads a model server's reply. It is an answer, or names no class, or is a fault of the server.
 
+Its status and fields decide which. Of its words, only a line that is plainly one option counts.
+"""
+
+import json
 import math
 import re
 from string import ascii_uppercase as LETTERS
 
-# What may come before the answer: the start of the reply, or words such as "the answer is".
-LEAD = r"""(?ix: \A\W*(option\W+)?
-    | [^.\n]* (answer | _box | boxed | (option|choice)\ is | "(option|choice|letter|class|label)")
-      (\ is)? \W* (option\W*)? )"""
-# Words which show that a mentioned option is not the answer, as in "the wrong answer is B".
-DOUBT = r"(?i)\b(no|not|never|cannot|unlikely|least|wrong|incorrect|out|if|whether)\b|n't|\?"
-# A negation and the rest of its sentence. "There is no violence" does not name the class Violence.
-DENIAL = r"(?i)\b(no|not|without|nothing)\b[^.\n]*"
+from .failure import Failure, Kind, http_failure
+
+# What Azure, OpenAI, Alibaba and OpenRouter write in an error if their filter refuses the pictures.
+FILTER_ERROR = "content_filter|content_policy|data_inspection_failed|input was flagged"
+FILTERED = "content_filter"  # the finish_reason of a filtered reply
+# The other reasons that are no fault of the moment: the reply ended by itself, or at a limit.
+FINISHED = ("", "stop", "stop_sequence", "eos", "eos_token", "end_turn", "length")
+# What may stand before the option on its line, such as "The correct answer is", once it is squeezed.
+STATEMENT = "(the)?(best|correct|final)?(answer|option|choice)(is)?(option)?"
 
 
-def named_option(reply: str, options: dict[str, str]) -> int | None:
-    """The index of the option that the reply begins with, or states to be the answer.
+def read_models(status: int, text: str) -> list[str]:
+    """The ids in a reply to /models."""
+    if status != 200:
+        raise http_failure(status)
+    listing = json.loads(text)
+    entries = listing.get("data") if isinstance(listing, dict) else listing
+    return [entry["id"] for entry in entries or []]
 
-    Return None if there is no such option, or if the reply doubts that option or goes on to name another.
-    """
-    # Drop the model's reasoning, even if its <think> block was never closed.
-    reply = reply.rpartition("</think>")[2].partition("<think>")[0].strip()
-    # Drop descriptions that were copied from the prompt. They may hold a "no", or another class's name.
-    for name, description in options.items():
-        reply = re.sub(re.escape(f"{name}: {description}"), name, reply, flags=re.IGNORECASE)
-    # In "A man walks", the A is not an option.
-    letters = [rf"\b(?![AI] [a-z]){letter}\b" for letter in LETTERS[: len(options)]]
-    names = [rf"\b(?i:{re.escape(name)})\b" for name in options]
-    for number, (letter, name) in enumerate(zip(letters, names, strict=True)):
-        # An answer is the letter, the name or both, and no further word follows it directly.
-        answer = rf"(?:{letter}\W*{name}|{letter}(?!\W*{name})|{name})(?! *\w)"
-        for match in re.finditer(rf"(?P<lead>{LEAD}){answer}", reply):
-            rest = reply[match.end() :]
-            # Doubt counts only up to the end of the answer's clause. After that comes an explanation.
-            clause = re.split(r"[.,:;(\n]| [-–—] ", rest)[0]
-            has_doubt = re.search(DOUBT, f"{match['lead']} {clause}")
-            has_other_letter = any(re.search(other, rest) for other in letters if other != letter)
-            has_other_name = any(
-                re.search(other, re.sub(DENIAL, "", rest)) for other in names if other != name
-            )
-            if not (has_doubt or has_other_letter or has_other_name):
-                return number
-    return None
+
+def read_completion(status: int, text: str) -> dict:
+    """The reply's first choice, with the reply's model and usage. A fault of the server is raised."""
+    reply = json.loads(text) if status == 200 else {}
+    choice = (reply.get("choices") or [{}])[0]
+    error = reply.get("error") or choice.get("error") or ""
+    reason = str(choice.get("finish_reason") or "").lower()
+    complaint = text if status in (400, 403) else str(error)
+    if reason.startswith(FILTERED) or re.search(FILTER_ERROR, complaint):
+        return {"finish_reason": FILTERED}
+    if error:  # a gateway sends 200 before it knows the outcome, and the true status in the error
+        code = error.get("code") if isinstance(error, dict) else None
+        status = code if isinstance(code, int) and 400 <= code < 600 else 502
+    if status != 200:
+        raise http_failure(status)
+    if reason not in FINISHED or not choice.get("message"):
+        raise Failure(Kind.TRANSIENT, "the VLM's server did not finish its reply")
+    return choice | {"model": reply.get("model"), "usage": reply.get("usage")}
+
+
+def words_of(choice: dict) -> str:
+    """What the model said, without its reasoning."""
+    if choice.get("finish_reason") == "length":
+        raise Failure(
+            Kind.REQUEST, "the VLM's reply was cut off: raise its server's context or token limit"
+        )
+    content = choice.get("message", {}).get("content") or ""
+    return content.rpartition("</think>")[2].partition("<think>")[0].strip()
+
+
+def squeezed(text: str) -> str:
+    """Only its letters, digits and question marks: "**B. Property Crime**" is "bpropertycrime"."""
+    return re.sub(r"<[^<>]*>|\\boxed|[^\w?]|_", "", text).lower()
+
+
+def options_on(line: str, options: dict[str, str]) -> set[int]:
+    """The options that this whole line is, by their letter, by their name or by both."""
+    found = set()
+    for number, (name, description) in enumerate(options.items()):
+        letter = LETTERS[number].lower()
+        named = f"{re.escape(squeezed(name))}({re.escape(squeezed(description))})?"
+        if re.fullmatch(f"({STATEMENT})?({letter}|{letter}?{named})", squeezed(line)):
+            found.add(number)
+    return found
+
+
+def named_option(words: str, options: dict[str, str]) -> int | None:
+    """The option on the first or the last line. None if there is none, or if a line has another."""
+    by_line = [options_on(line, options) for line in words.splitlines() if squeezed(line)]
+    named = set().union(*by_line)
+    return named.pop() if len(named) == 1 and (by_line[0] or by_line[-1]) else None
 
 
 def probabilities(choice: dict, options: dict[str, str]) -> list[float]:
     """Each option's probability, from the top log-probabilities at the position of the answer's letter.
 
-    If the server sent no log-probabilities there, the option that the reply names gets 1. If the reply
-    names no option, every option gets 0.
+    Without those, the option that the reply names gets 1. If it names none, every option gets 0.
     """
-    named = named_option(choice["message"]["content"] or "", options)
+    named = named_option(words_of(choice), options)
     if named is None:
         return [0.0] * len(options)
     tokens = (choice.get("logprobs") or {}).get("content") or []
-    at_letter = [token for token in tokens if token["token"].strip() == LETTERS[named]]
-    alternatives = at_letter[-1].get("top_logprobs") if at_letter else None
+    at_letter = [token for token in tokens if letter_in(token) == LETTERS[named]]
+    # If the letter occurs twice, as in "A. A man...", its position is not known.
+    alternatives = at_letter[0].get("top_logprobs") if len(at_letter) == 1 else None
     mass = dict.fromkeys(LETTERS[: len(options)], 0.0)
     for other in alternatives or []:
-        if other["token"].strip() in mass and other["logprob"] is not None:
-            mass[other["token"].strip()] += math.exp(other["logprob"])
+        if letter_in(other) in mass and other["logprob"] is not None:
+            mass[letter_in(other)] += math.exp(other["logprob"])
     total = sum(mass.values())
     if 0 < total < math.inf:
         return [p / total for p in mass.values()]
     return [float(number == named) for number in range(len(options))]
+
+
+def letter_in(token: dict) -> str:
+    return token["token"].strip().strip('"')  # in JSON, a quote may share the letter's token
+
+
+def letters_only(options: dict[str, str]) -> dict:
+    """A response_format that allows only replies such as {"answer": "C"}."""
+    schema = {
+        "type": "object",  # OpenAI takes no other type at the top
+        "properties": {"answer": {"type": "string", "enum": list(LETTERS[: len(options)])}},
+        "required": ["answer"],
+        "additionalProperties": False,
+    }
+    return {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": schema}}

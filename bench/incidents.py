@@ -95,7 +95,7 @@ def test_rows(stills: list[vlm.Stills], labels: ndarray, names: tuple[str, ...])
     for name in names:
         backend = load_backend(name)
         started = time.monotonic()
-        predicted = np.array([backend.second_stage(video).argmax() for video in stills])
+        predicted = metrics.most_likely(np.array(list(map(backend.second_stage, stills))))
         seconds_a_video = (time.monotonic() - started) / len(stills)
         yield [name, *accuracy_cells(labels, predicted), f"{seconds_a_video:.1f}"]
 

@@ -1,7 +1,7 @@
 """The VLM as an experiment uses it: it is tested before training, and its answers are cached.
 
 If the VLM's server is busy, the request is tried again. Any other fault stops the run, so that a fault
-is never scored as a wrong label.
+is never scored or cached. An answer that names no class is final, and is cached like any other.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import vlm
 from ..backends.backend import Backend
-from ..backends.failure import Failure
+from ..backends.failure import Failure, Kind
 from ..backends.remote import RemoteVLM
 from ..config import Refusal
 from ..footage.listing import Source
@@ -43,6 +43,7 @@ class CachedVLM:
         self.set_waits(WAITS)
         code = provenance.code_hash("backends/*.py", "vlm.py")
         self.origin = storage.fingerprint(identity, self.stable_trial_answer(identity), code)
+        self.is_confirmed = False  # whether the trial has been repeated since the training
         self.backend.model.release()  # training may need the memory
 
     def set_waits(self, waits: list[int]) -> None:
@@ -81,13 +82,23 @@ class CachedVLM:
         shown = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs], stills.seconds
         names = [storage.fingerprint(*shown, question.text, self.origin) for question in questions]
         answers = [self.load(name) for name in names]
-        unanswered = [n for n, answer in enumerate(answers) if not any(answer)]
+        unanswered = [n for n, answer in enumerate(answers) if not answer]
         if unanswered:
+            self.confirm_model()
             new = self.backend.ask(stills, [questions[n] for n in unanswered])
             for n, answer in zip(unanswered, new, strict=True):
                 answers[n] = answer
                 self.store(names[n], answer)
         return answers
+
+    def confirm_model(self) -> None:
+        """Hours of training may lie between the trial and the first video, so repeat the trial once."""
+        if self.is_confirmed:
+            return
+        # The tolerance is wide, so that the noise in a hosted model's answers does not stop the run.
+        if not np.allclose(self.backend.ask_trial(), self.backend.trial, atol=0.2):
+            raise Failure(Kind.SETUP, "the VLM has changed: it answers the trial differently now")
+        self.is_confirmed = True
 
     def load(self, name: str) -> list[float]:
         with suppress(FileNotFoundError, ValueError):

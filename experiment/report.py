@@ -12,21 +12,16 @@ from . import paper, predictions, run_folder, sections
 from .results import Results
 from .sections import format_number
 
-# The metrics that count videos for which the VLM named no class, and how those videos are scored.
-MISSING_ANSWERS = {
-    "no_label": "They count as wrong.",
-    "no_answer": "For them, the multiclass model's prediction is used.",
-}
-
 
 def warnings(results: Results) -> list[str]:
     lines = []
     first_name, first = next(iter(results.first_draw.items()))
     for name, system in results.first_draw.items():
-        for metric, consequence in MISSING_ANSWERS.items():
-            count = results.metrics[results.draws[name][0]].get(metric)
-            if count:
-                lines.append(f"The VLM named no class for {count} videos in {name}. {consequence}")
+        count = len(results.unanswered(name))
+        if count:
+            is_fused = "no_answer" in system.columns
+            effect = "The model's prediction is used." if is_fused else "They count as wrong."
+            lines.append(f"The VLM named no class for {count} videos in {name}. {effect}")
         unshared = set(system.videos) ^ set(first.videos)
         if unshared:
             lines.append(
@@ -103,6 +98,7 @@ def build(out: Path) -> None:
         *sections.comparison_tables("Paired differences", summary["differences"]),
         sections.ONE_DRAW if summary["differences"] and not summary["draws"] else "",
         *sections.worst_mistakes(main, systems[main], results.shown),
+        sections.unanswered_table(results),
         "## Plots",
         *plot_links(results, info, out),
     ]

@@ -1,6 +1,6 @@
 """From predictions to metrics, with their intervals, paired differences, and spread over the draws."""
 
-from itertools import combinations
+from itertools import combinations, compress
 
 import numpy as np
 from numpy import ndarray
@@ -138,6 +138,15 @@ class Results:
         if self.most_draws == 1:
             return "This shows one draw."
         return f"This shows one draw, the first of {self.most_draws}."
+
+    def unanswered(self, name: str) -> list[str]:
+        """The videos for which this system's VLM named no class, in any draw."""
+        videos: set[str] = set()
+        for key in self.draws[name]:
+            system = self.predictions[key]
+            is_missing = system.columns.get("no_answer", system.predicted == metrics.NO_LABEL)
+            videos.update(compress(system.videos, is_missing))
+        return sorted(videos)
 
     def trade_off_rows(self) -> list[list]:
         """The content of trade-off.csv."""

@@ -217,6 +217,13 @@ def comparison_tables(title: str, entries: dict[str, dict]) -> list[str]:
     ]
 
 
+def unanswered_table(run: results.Results) -> str:
+    by_system = {name: ", ".join(run.unanswered(name)) for name in run.draws}
+    rows = [[markdown(name), markdown(videos)] for name, videos in by_system.items() if videos]
+    note = "In some draw, the VLM declined to name a class, or its service filtered the pictures."
+    return table("Videos with no class", ["system", "videos"], rows, note)
+
+
 def worst_mistakes(name: str, system: Predictions, shown: str) -> list[str]:
     """The ten misses, and the ten false alarms, of which this system was most confident."""
     is_normal = system.label == system.classes.normal

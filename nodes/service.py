@@ -120,6 +120,6 @@ class Service(rpc.FedGateServicer):
             return context.abort(STATUS[failure.kind], failure.cause)
         finally:
             self.queue.release()
-        predicted = self.policy.classes.names[probabilities.argmax()]
-        say(f"site-{site} sent {stills.size} bytes: {predicted}")
+        predicted = self.policy.classes.names[probabilities.argmax()] if probabilities.any() else ""
+        say(f"site-{site} sent {stills.size} bytes: {predicted or 'no class'}")
         return pb.Verdict(predicted=predicted, probability=probabilities.max())

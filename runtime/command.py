@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from ..config import PRESETS, VERSION, Policy, Recipe, Refusal
+from .processes import is_out_of_memory
 from .settings import Options, flag
 from .terminal import printable
 
@@ -103,12 +104,12 @@ def one_line_errors(prefix: str = "error") -> Iterator[None]:
         yield
     except (Refusal, OSError) as error:
         exit_with(1, f"{prefix}: {error}")
-    except RuntimeError as error:
-        if "out of memory" not in str(error):  # torch raises several types, so test the text
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
             raise
         exit_with(
             1,
-            f"{prefix}: the GPU is out of memory: free some, or train with a smaller --batch."
+            f"{prefix}: the device is out of memory: free some, or train with a smaller --batch."
             " Under --role all, --in-process needs less too",
         )
     except KeyboardInterrupt:

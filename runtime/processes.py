@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import os
 import platform
+import re
 import signal
 import sys
 import tempfile
@@ -44,6 +45,11 @@ def tune() -> None:
         mallopt(-4, 0)  # M_MMAP_MAX: take large blocks from the heap too
         mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD: keep up to 2 GiB of freed memory
         mallopt(-8, 1)  # M_ARENA_MAX: all threads share one heap
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch raises several types for this, depending on the device, so the text must tell."""
+    return bool(re.search("MemoryError|out of memory|allocate memory", repr(error)))
 
 
 def cgroup_limits(*files: str) -> list[list[int]]:

@@ -33,13 +33,15 @@ def name_of(event: LoggedEvent) -> str:
 
 
 def answer_in(entry: dict[str, Any]) -> dict[str, Any]:
-    """The fields that hold the VLM's answer. Empty if there is none yet."""
+    """The fields that hold the VLM's answer. Empty if there is none yet. No class is an answer: ""."""
     return {name: entry[name] for name in ("predicted", "probability") if name in entry}
 
 
 def describe_event(video: str, event: LoggedEvent) -> str:
     # By default the VLM cannot answer "normal", so its class is only the most similar one.
-    guess = f", most like {event['predicted']}" if "predicted" in event else ""
+    guess = f", most like {event['predicted']}" if event.get("predicted") else ""
+    if event.get("predicted") == "":
+        guess = ", for which the VLM names no class"
     span = f"{event['start']:.1f}-{event['end']:.1f} s"
     return f"{video}: {span} possible incident (score {event['score']:.2f}){guess}"
 

@@ -93,9 +93,10 @@ class Outbox:
         if not all(map(answer_in, events)):
             error = "an event's pictures are gone: screen the video again"
             return self.log_step(record, "error", error=error, **fields)
-        # --vlm-clears lets the VLM answer "normal", so a video may have normal and anomalous events.
-        # The video gets the answer of its highest-scoring anomalous event, if it has one.
-        worst = max(events, key=lambda event: (event["predicted"] != normal_class, event["score"]))
+        # The video gets the answer of its highest event. An anomaly goes before no class, and that
+        # goes before "normal", which the VLM may answer under --vlm-clears.
+        rank = {normal_class: 0, "": 1}
+        worst = max(events, key=lambda event: (rank.get(event["predicted"], 2), event["score"]))
         self.log_step(record, "classified", **fields, **answer_in(worst))
         record["status"] = "classified"
 

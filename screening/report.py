@@ -92,6 +92,13 @@ def event_section(event: LoggedEvent, out: Path) -> str:
     return text + (links or "Its pictures have been deleted.")
 
 
+def problem_in(line: Line) -> str:
+    """What keeps this line from being a full verdict on its video, or ""."""
+    unnamed = sum(event.get("predicted") == "" for event in line.get("segments", []))
+    no_class = f"the VLM names no class for {unnamed} of its events" if unnamed else ""
+    return "; ".join(filter(None, [line.get("error") or line.get("doubt"), no_class]))
+
+
 def csv_row(event: LoggedEvent) -> list:
     cells = map(event.get, CSV_HEADER.split(","))
     return [" ".join(map(str, cell)) if isinstance(cell, list) else cell for cell in cells]
@@ -103,9 +110,9 @@ def build(out: Path) -> None:
     statuses = Counter(line["status"] for line in last_lines.values())
     totals = f"{len(events):,} events. {frames:,} frames and {size:,} bytes left this site"
     problems = [
-        [line["time"], markdown(video), markdown(line.get("error") or line["doubt"])]
+        [line["time"], markdown(video), markdown(problem_in(line))]
         for video, line in last_lines.items()
-        if line.get("error") or line.get("doubt")
+        if problem_in(line)
     ]
     sections = [
         "# Screening report",

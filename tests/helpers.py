@@ -372,7 +372,7 @@ def model_server(port=0):
                 self.wfile.write(json.dumps(body).encode())
 
         def do_GET(self):
-            self.reply(200, http.listing or {"data": [{"id": http.model}]})
+            self.reply(http.listing_status, http.listing or {"data": [{"id": http.model}]})
 
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -391,7 +391,7 @@ def model_server(port=0):
         http.requests, http.choice, http.open = [], {"message": {"content": "C"}}, threading.Event()
         http.url, http.model = f"http://127.0.0.1:{http.server_port}/v1", "stand-in"
         http.trickles, http.listing, http.intervene = False, None, lambda request: None
-        http.retry_after = None
+        http.retry_after, http.listing_status = None, 200
         http.open.set()
         threading.Thread(target=http.serve_forever, args=[0.02], daemon=True).start()
         try:

@@ -36,7 +36,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"data": [{"id": "stand-in"}]})
     def do_POST(self):
         parts = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][0]["content"]
-        for jpeg in (base64.b64decode(part["image_url"]["url"].split(",")[1]) for part in parts[1::2]):
+        urls = [part["image_url"]["url"] for part in parts if "image_url" in part]
+        for jpeg in (base64.b64decode(url.split(",")[1]) for url in urls):
             picture = ImageStat.Stat(Image.open(io.BytesIO(jpeg)))
             red = picture.mean[0]
             if picture.stddev[2] > 45:  # not the trial's fire

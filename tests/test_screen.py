@@ -319,17 +319,17 @@ def test_an_unreadable_video_is_an_error_and_the_rest_go_on(hub, tmp_path, capsy
     assert "a\\n\\x1b[2Kcut.mp4: error" in said and "\x1b" not in said and "passed over 1 " in said
 
 
-def test_an_answer_that_names_no_class_is_an_error(hub, tmp_path):
+def test_a_reply_that_is_cut_off_is_an_error(hub, tmp_path):
     with (
         model_server() as http,
         serving(hub, vlm=http.url) as service,
         pytest.raises(Refusal, match="1 errors"),
     ):
-        http.choice = {"message": {"content": "A lamp is lit"}}
+        http.choice = {"message": {"content": "A"}, "finish_reason": "length"}
         screen.run([tmp_path / "cams"], service.options(out=tmp_path))
     failed = states(tmp_path)["bright.mp4"]
-    assert "names no class" in failed["error"] and "predicted" not in failed
-    (tmp_path / "cams/bright.mp4").unlink()  # its frames still wait for a better model
+    assert "cut off" in failed["error"] and "predicted" not in failed
+    (tmp_path / "cams/bright.mp4").unlink()  # its frames still wait for the server to be mended
     with model_server() as http, serving(hub, vlm=http.url) as service:
         screen.run([tmp_path / "cams"], service.options(out=tmp_path))
     last = states(tmp_path)["bright.mp4"]
@@ -560,15 +560,13 @@ def test_a_watcher_takes_new_keys_and_a_new_threshold_and_retries_a_bad_answer(
             )
             node.says("bright.mp4: kept")
         shutil.rmtree(hub / "keys")
-        http.intervene = lambda request: (
-            len(http.requests) == 1 and (200, {"choices": [{"message": {"content": "Hm"}}]})
-        )
+        http.intervene = lambda request: len(http.requests) == 1 and (400, {})
         with serving(hub, address, vlm=http.url, threshold=0.5):
             node.says("another federation")
             lamp(tmp_path / "cams/meanwhile.mp4", seconds=3)
             node.says("meanwhile.mp4: kept")
             shutil.copy(hub / "keys/site-0.pem", key)
-            node.says("names no class").says("bright.mp4: 0.0-2.0 s possible")
+            node.says("HTTP 400").says("bright.mp4: 0.0-2.0 s possible")
 
 
 def test_a_server_that_awaits_its_vlm_stops_at_once(hub, tmp_path, start):

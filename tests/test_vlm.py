@@ -230,12 +230,19 @@ def test_qwen_input_equals_its_own_pipelines(width, height, count, grid, pixels)
     assert text.count("<|video_pad|>") >= 128 * count / 2
 
 
-def test_running_out_of_memory_while_loading_can_be_retried(qwen_folder, monkeypatch):
+@pytest.mark.parametrize(
+    "fail",
+    [
+        Mock(side_effect=torch.OutOfMemoryError),
+        Mock(side_effect=torch.AcceleratorError("CUDA error: out of memory")),
+        Mock(side_effect=RuntimeError("MPS backend out of memory")),
+        lambda *_, **__: torch.empty(10**14),
+    ],
+)
+def test_running_out_of_memory_while_loading_can_be_retried(qwen_folder, monkeypatch, fail):
     backend = Backend(*tiny(vlm=str(qwen_folder))[1:], CPU)
-    with monkeypatch.context() as patch, pytest.raises(Failure, match="out of memory") as raised:
-        patch.setattr(
-            backend.model.model_class, "from_pretrained", Mock(side_effect=torch.OutOfMemoryError)
-        )
+    with monkeypatch.context() as patch, pytest.raises(Failure, match="ran out of") as raised:
+        patch.setattr(backend.model.model_class, "from_pretrained", fail)
         backend.ask(noise_stills(), QUESTIONS)
     assert raised.value.kind is Kind.TRANSIENT
     assert sum(backend.ask(noise_stills(), QUESTIONS)[0]) == approx(1)
@@ -260,6 +267,16 @@ def test_a_thinking_checkpoint_is_scored_after_its_thoughts(qwen, monkeypatch):
 
 def trial(folder):
     return Backend(*tiny(vlm=str(folder))[1:], CPU).check()
+
+
+def test_a_checkpoint_is_known_by_its_content_and_not_by_its_times(qwen_folder, tmp_path):
+    folder = shutil.copytree(qwen_folder, tmp_path / "again", copy_function=shutil.copyfile)
+    assert trial(folder) == trial(qwen_folder)
+    weights = load_file(folder / "model.safetensors")
+    save_file(
+        {name: 0.99 * tensor for name, tensor in weights.items()}, folder / "model.safetensors"
+    )
+    assert trial(folder) != trial(qwen_folder)
 
 
 def test_a_checkpoint_with_missing_weights_is_refused_at_the_trial(qwen_folder, tmp_path):

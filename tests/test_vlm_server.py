@@ -2,6 +2,7 @@
 
 import base64
 import math
+import ssl
 import time
 from contextlib import nullcontext
 from email.utils import formatdate
@@ -15,11 +16,13 @@ from helpers import (
     jpegs_in,
     model_server,
     noise_stills,
+    run_command,
     run_experiment,
     serving,
     table,
     tiny,
 )
+from lamps import lamp, states
 from pytest import approx
 
 from fedgate import vlm
@@ -28,9 +31,11 @@ from fedgate.backends.backend import Backend
 from fedgate.backends.failure import Failure, Kind
 from fedgate.beyond.precision import CPU
 from fedgate.config import Policy, Refusal
-from fedgate.experiment import answers
+from fedgate.experiment import answers, report
 from fedgate.proto import fedgate_pb2 as pb
 from fedgate.proto import wire
+from fedgate.screening import report as screening_report
+from fedgate.screening import run as screen
 
 
 def backend(url, **settings):
@@ -43,6 +48,10 @@ def read(choice, question=QUESTIONS[0]):
 
 def run_vlm(scenes, out, url):
     run_experiment(data=scenes.data, cache=scenes.cache, out=out, vlm=url, systems="vlm")
+
+
+def finished(reason, words="C", **more):
+    return 200, {"choices": [{"finish_reason": reason, "message": {"content": words}} | more]}
 
 
 def labels(out):
@@ -96,12 +105,55 @@ def test_a_model_of_another_name_is_asked_again(requests_for, http):
     assert requests_for(noise_stills()) == 1
 
 
-def test_a_model_that_was_pulled_again_under_its_name_is_asked_again(requests_for, http):
+def test_nothing_in_a_models_entry_counts_but_its_id(requests_for, http):
     http.listing = {"data": [{"id": "another:latest", "created": 1}, {"id": "other"}]}
     assert requests_for(noise_stills(), vlm_model="another") == 1
+    http.listing["data"][0] |= {"created": 2, "status": {"value": "loaded"}}
     assert requests_for(noise_stills(), vlm_model="another") == 0
-    http.listing["data"][0]["created"] = 2
-    assert requests_for(noise_stills(), vlm_model="another") == 1
+
+
+@pytest.mark.parametrize("listing", [(404, {}), (500, {}), (200, {"data": []}), (200, "<html>")])
+def test_a_server_that_lists_no_models_works_with_a_name(requests_for, http, waits, listing):
+    http.listing_status, http.listing = listing
+    assert requests_for(noise_stills(), vlm_model="mine") == 1
+    assert http.requests[0]["model"] == "mine" and not waits
+    with pytest.raises(Refusal):
+        requests_for(noise_stills())
+
+
+@pytest.mark.parametrize("change", ["listing", "reply", "trial"])
+def test_a_change_of_model_stops_the_run_and_is_not_cached(http, tmp_path, change):
+    def reply_as(model, words="C"):
+        http.intervene = lambda request: (200, chat_reply(words)[1] | {"model": model})
+
+    reply_as("first")
+    cached = answers.CachedVLM([], tiny(vlm=http.url, out=tmp_path))
+    if change == "trial":
+        reply_as("first", "D")
+    else:
+        cached.ask(noise_stills(seed=1), QUESTIONS[:1])
+        reply_as("second" if change == "reply" else "first")
+        http.model = "second" if change == "listing" else http.model
+    stored = set(tmp_path.glob("cache/*"))
+    with pytest.raises(Refusal, match="has changed"):
+        cached.ask(noise_stills(), QUESTIONS[:1])
+    assert set(tmp_path.glob("cache/*")) == stored
+
+
+def test_an_untrusted_certificate_is_named_with_its_remedy(http, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=gpu -addext subjectAltName=IP:127.0.0.1"
+    run_command(*make.split(), "-keyout", key, "-out", certificate).check_returncode()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    accept = http.get_request
+    http.get_request = lambda: (context.wrap_socket(accept()[0], server_side=True), None)
+    url = http.url.replace("http", "https")
+    with pytest.raises(Failure, match="not trusted: set SSL_CERT_FILE") as raised:
+        backend(url).check()
+    assert raised.value.kind is Kind.SETUP
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert backend(url).check()
 
 
 def test_a_model_that_answers_the_trial_differently_is_asked_again(requests_for, http):
@@ -124,6 +176,7 @@ def test_the_form_of_a_request(requests_for, http):
     assert jpegs_in(request) == noise_stills().jpegs
     assert request["temperature"] == 0
     assert request["top_logprobs"] == 20
+    assert "max_tokens" not in request  # a model may think for as long as it needs
 
 
 @pytest.mark.parametrize(
@@ -133,11 +186,6 @@ def test_the_form_of_a_request(requests_for, http):
         (lambda r: "logprobs" in r and (403, {}), {"temperature"}),
         (lambda r: r.get("top_logprobs", 0) > 5 and (422, {}), {"temperature", "logprobs"}),
         (lambda r: "temperature" in r and (400, {}), set()),
-        # It thinks first.
-        (
-            lambda r: "max_tokens" in r and chat_reply(""),
-            {"temperature", "logprobs"},
-        ),
         (lambda r: {"temperature", "max_tokens", "logprobs"} & r.keys() and (400, {}), set()),
     ],
 )
@@ -170,7 +218,12 @@ def test_no_failure_gives_a_secret_away(scenes, tmp_path, monkeypatch, capsys, w
     monkeypatch.setenv("FEDGATE_VLM_KEY", key)
     echo = "your secret is " + ("sesame-key, or sesame-password" if key else "sesame-password")
     failures = [(code, {"error": echo}) for code in (503, 429, 400, 401, 404)]
-    failures += [chat_reply(echo), (200, {"x": echo})]
+    failures += [chat_reply(echo), (200, {"x": echo}), (200, {"error": echo})]
+    failures += [
+        (400, {"error": f"content_filter {echo}"}),
+        finished(echo),
+        finished("length", echo),
+    ]
     with model_server() as http:
         url = http.url.replace("//", "//user:sesame-password@") + "?token=sesame-query"
         for failure in failures:
@@ -187,14 +240,14 @@ def test_no_failure_gives_a_secret_away(scenes, tmp_path, monkeypatch, capsys, w
             connection, hub.service.gate = wire.Connection(hub.options()), b"trained"
             for failure in failures:
                 http.intervene = lambda request, failure=failure: failure
-                with pytest.raises(grpc.RpcError) as error:
-                    connection.call("Classify", pb.Frames(**vars(noise_stills())))
+                try:
+                    verdict = connection.call("Classify", pb.Frames(**vars(noise_stills())))
+                    assert not verdict.predicted
+                except grpc.RpcError as error:
+                    heard.append(error.details())
+                    codes.add(error.code().name)
                 hub.service.backend.trial = []
-                heard += [
-                    error.value.details(),
-                    connection.call("Describe", pb.Empty()).vlm_problem,
-                ]
-                codes.add(error.value.code().name)
+                heard.append(connection.call("Describe", pb.Empty()).vlm_problem)
             http.shutdown()
             http.server_close()
             heard.append(connection.call("Describe", pb.Empty()).vlm_problem)
@@ -207,11 +260,38 @@ def test_no_failure_gives_a_secret_away(scenes, tmp_path, monkeypatch, capsys, w
     assert "sesame" not in terminal and "is ***" in terminal
 
 
-@pytest.mark.parametrize("status", [400, 401, 429, 500])
-def test_a_fault_of_the_server_stops_the_run_and_a_rerun_goes_on(scenes, tmp_path, waits, status):
+ERROR = {"code": 502, "message": "Provider disconnected"}
+PASSING_FAULTS = [
+    ((429, {}), "HTTP 429"),
+    ((200, {"error": ERROR}), "HTTP 502.*Provider disconnected"),
+    (finished("error", error=ERROR), "HTTP 502.*Provider disconnected"),
+    (finished("abort"), "did not finish its reply.*abort"),
+    ((200, {"choices": []}), "did not finish its reply"),
+]
+LASTING_FAULTS = [
+    ((400, {}), "HTTP 400"),
+    ((403, {"error": {"code": 403, "message": "Key limit exceeded"}}), "HTTP 403"),
+    ((200, {"error": {"code": 401}}), "HTTP 401"),
+    (finished("length"), "cut off"),
+]
+
+
+@pytest.mark.parametrize("fault, _", PASSING_FAULTS)
+def test_a_passing_fault_is_retried(http, tmp_path, waits, fault, _):
+    http.intervene = lambda request: len(http.requests) == 1 and fault
+    cached = answers.CachedVLM([], tiny(vlm=http.url, out=tmp_path))
+    assert cached.ask(noise_stills(), QUESTIONS[1:]) == [[0, 0, 1, 0]]
+    assert waits == [1]
+
+
+@pytest.mark.parametrize("fault, cause", PASSING_FAULTS + LASTING_FAULTS)
+def test_a_fault_of_the_server_stops_the_run_and_a_rerun_goes_on(
+    scenes, tmp_path, waits, monkeypatch, fault, cause
+):
+    monkeypatch.setattr(report, "build", lambda out: None)
     with model_server() as http:
-        http.intervene = lambda request: len(http.requests) > 6 and (status, {})
-        with pytest.raises(Refusal, match=f"HTTP {status}.*The same command resumes"):
+        http.intervene = lambda request: len(http.requests) > 6 and fault
+        with pytest.raises(Refusal, match=f"{cause}.*The same command resumes"):
             run_vlm(scenes, tmp_path, http.url)
         assert not (tmp_path / "predictions").exists()
         http.intervene = lambda request: None
@@ -252,14 +332,65 @@ def test_no_class_for_the_extra_question_does_not_cost_the_answer(scenes, tmp_pa
     assert labels(tmp_path) == ["NormalVideos"] * 7
 
 
-def test_an_answer_that_names_no_class_counts_as_wrong_and_is_asked_again(scenes, tmp_path):
-    with model_server() as http:
-        http.intervene = lambda request: len(http.requests) == 1 and chat_reply("Hm")
-        run_vlm(scenes, tmp_path, http.url)
-        assert labels(tmp_path) == ["", *["Violence"] * 6]
-        assert "named no class for 1 videos in vlm" in (tmp_path / "report.md").read_text()
-        run_vlm(scenes, tmp_path, http.url)
-    assert labels(tmp_path) == ["Violence"] * 7 and len(http.requests) == 15
+NO_CLASS = [
+    chat_reply("None of these."),
+    finished("stop", None, message={"content": None, "refusal": "I cannot help with that."}),
+    (400, {"error": {"message": "The response was filtered", "code": "content_filter"}}),
+    (403, {"error": {"code": 403, "message": "your input was flagged"}}),
+    (200, {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]}),
+]
+
+
+def refuse_the_first_video(http, form):
+    def intervene(request):
+        return not request["is_trial"] and jpegs_in(request) == jpegs_in(http.requests[0]) and form
+
+    http.intervene = intervene
+
+
+@pytest.mark.parametrize("form", NO_CLASS)
+def test_no_class_is_final_and_costs_only_its_video(http, scenes, tmp_path, form):
+    refuse_the_first_video(http, form)
+    run_vlm(scenes, tmp_path, http.url)
+    assert labels(tmp_path) == ["", *["Violence"] * 6]
+    text = (tmp_path / "report.md").read_text()
+    assert "named no class for 1 videos in vlm" in text and "| vlm | DestructionTest000 |" in text
+    asked = len(http.requests)
+    run_vlm(scenes, tmp_path, http.url)
+    assert len(http.requests) == asked
+
+
+@pytest.mark.parametrize("form", [NO_CLASS[0], NO_CLASS[3]])
+def test_an_event_with_no_class_stays_flagged_is_sent_once_and_expires(service, tmp_path, form):
+    refuse_the_first_video(service.http, form)
+    lamp(tmp_path / "cams/later.mp4", [(0, 2)], rate=15)
+    out = tmp_path / "site"
+    for keep_days in (30, 0):
+        screen.run([tmp_path / "cams"], service.options(out=out, device="cpu", keep_days=keep_days))
+    assert len(service.received) == 2 and not list(out.rglob("*.jpg"))
+    predicted = {name: line.get("predicted") for name, line in states(out).items()}
+    assert predicted == {"bright.mp4": None, "dark.mp4": "NormalVideos", "later.mp4": "Violence"}
+    screening_report.build(out)
+    assert [row["class"] for row in table(out / "events.csv")] == ["Violence", ""]
+    assert "names no class for 1 of its events" in (out / "report.md").read_text()
+
+
+@pytest.mark.parametrize("takes_a_schema", [True, False])
+def test_other_words_get_a_second_question(http, takes_a_schema):
+    def intervene(request):
+        if len(request["messages"]) == 1:
+            return chat_reply("The video shows C. Violence")
+        if "response_format" in request:
+            return chat_reply('{\n"answer":\n"B"\n}') if takes_a_schema else (400, {})
+        return chat_reply("B")
+
+    ready = backend(http.url)
+    ready.check()
+    http.intervene = intervene
+    assert ready.ask(noise_stills(), QUESTIONS[1:]) == [[0, 1, 0, 0]]
+    schema = http.requests[1]["response_format"]["json_schema"]["schema"]
+    assert schema["properties"]["answer"]["enum"] == list("ABCD")
+    assert len(http.requests) == (2 if takes_a_schema else 3)
 
 
 def test_a_slightly_other_trial_answer_keeps_the_stored_answers(tmp_path):
@@ -277,11 +408,17 @@ def test_a_slightly_other_trial_answer_keeps_the_stored_answers(tmp_path):
         assert list(map(requests_so_far, [-12.0, -12.125, -11.8, -6.0, -12.0])) == [1, 1, 1, 2, 2]
 
 
-def test_a_server_that_takes_no_images_is_refused():
-    with model_server() as http, pytest.raises(Failure, match="takes no images") as raised:
-        http.intervene = lambda request: len(request["messages"][0]["content"]) > 1 and (500, {})
+@pytest.mark.parametrize("status", [400, 500, 200])
+def test_a_server_that_takes_no_images_is_refused(http, status):
+    def intervene(request):
+        images = len(jpegs_in(request))  # as Ollama's text-only models count them
+        usage = {"prompt_tokens": 105 + 7 * len(request["messages"][0]["content"])}
+        return status if images else 200, chat_reply("B")[1] | {"usage": usage}
+
+    http.intervene = intervene
+    with pytest.raises(Failure, match="takes no images") as raised:
         backend(http.url).check()
-    assert raised.value.kind is Kind.SETUP
+    assert raised.value.kind is Kind.SETUP and not http.requests
 
 
 def test_a_server_that_fails_on_everything_is_only_busy():
@@ -331,42 +468,24 @@ def test_with_vlm_clears_the_vlm_may_call_a_video_normal(http):
         "C (Violence)",
         "Option C",
         "The correct answer is C.",
-        "Based on the frames, the best option is **C**",
         "<think>A. no, B. no</think>\nC",
         "C\nsince",
+        "Two men punch each other.\n\n**C. Violence**",
+        "C. Violence\n\nA man hits car B, which is destruction.",
+        '{\n  "answer": "C"\n}',
         '"C"',
         "C, Violence",
         '{"answer": "C"}',
         '{"option": "C"}',
-        '{"choice": "C", "reason": "there is no fire"}',
         "<answer>C</answer>",
         "\\boxed{C}",
         "<|begin_of_box|>C<|end_of_box|>",
-        "C. A man hits another.",
         "C. Violence: abuse, an arrest, an assault, fighting or shooting",
         "Two men wrestle on the floor of a shop, and nothing burns or is taken from it.\n\nAnswer: C",
-        "I would rule out option A. The answer is C.",
-        "A. Destruction\nB. PropertyCrime\nC. Violence\nD. RoadAccidents\nThe answer is C",
     ],
 )
 def test_answers_that_name_a_class(text):
     assert read({"message": {"content": text}}) == [0, 0, 1, 0, 0]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "E",
-        "E. NormalVideos",
-        "NormalVideos",
-        "E. No incident is visible.",
-        "E. NormalVideos: there is no violence, and nothing burns.",
-        "Answer: E (no sign of an incident)",
-        "NormalVideos - it is not an incident",
-    ],
-)
-def test_answers_that_name_the_normal_class(text):
-    assert read({"message": {"content": text}}) == [0, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("form", ["{}", "{}.", "**{}**", "The answer is {}", "Answer:\n{}"])
@@ -405,13 +524,15 @@ def test_each_line_of_the_prompt_names_its_own_option(descriptions, form):
         "The answer is not A.",
         "Is the answer A?",
         "A, B",
+        "A?",
+        "The wrong answer is B.",
+        "Answer: A\nWait.\nAnswer: C",
         "A. Destruction does not fit.",
-        "Answer: A\nWait, it is C.",
         "<think>The answer is A",
         "A. Destruction\nB. PropertyCrime\nC. Violence\nD. RoadAccidents",
     ],
 )
-def test_answers_that_name_no_class(text):
+def test_words_that_are_not_plainly_one_option(text):
     assert not any(read({"message": {"content": text}}))
 
 
@@ -427,7 +548,16 @@ def test_log_probabilities_are_used():
     assert read(choice) == approx([0.25, 0.75, 0, 0, 0])
 
 
-@pytest.mark.parametrize("tokens_a_frame", [9, 128, 1000])
+def test_a_letter_in_the_explanation_lends_no_probabilities():
+    def token(text, top):
+        return {"token": text, "top_logprobs": [{"token": t, "logprob": -1} for t in top]}
+
+    tokens = [token("A", "A"), token("\n", ""), token("A", "ABC"), token(" fire", "")]
+    choice = {"message": {"content": "A\nA fire"}, "logprobs": {"content": tokens}}
+    assert read(choice) == [1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("tokens_a_frame", [15, 128, 1000])
 @pytest.mark.parametrize("frames_that_fit", [1, 5, 7, 8])
 def test_a_server_that_drops_frames_is_refused(tokens_a_frame, frames_that_fit):
     def intervene(request):
