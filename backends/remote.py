@@ -163,16 +163,20 @@ class RemoteVLM:
     def answer(self, dialect: dict, frames: list[dict], question: Question) -> list[float]:
         """Each option's probability. All are 0 if the pictures are filtered, or it twice names no class."""
         messages = asking(frames, question)
-        choice = self.chat(dialect, messages)
-        is_filtered = choice.get("finish_reason") == reply.FILTERED
-        if not is_filtered and not any(reply.probabilities(choice, question.options)):
-            messages.append({"role": "assistant", "content": reply.words_of(choice) or "..."})
+        first = last = self.chat(dialect, messages)
+        is_filtered = first["finish_reason"] == reply.FILTERED
+        # A reply that was cut off is retried in this way too, since a model may loop until the limit.
+        if not is_filtered and not any(reply.probabilities(first, question.options)):
+            messages.append({"role": "assistant", "content": reply.words_of(first) or "..."})
             messages.append({"role": "user", "content": SECOND_QUESTION})
             schema = {"response_format": reply.letters_only(question.options)}
-            _, choice = self.first_accepted([dialect | schema, dialect], messages)
-        answer = reply.probabilities(choice, question.options)
+            _, last = self.first_accepted([dialect | schema, dialect], messages)
+        answer = reply.probabilities(last, question.options)
         if not any(answer):
-            said = self.without_secrets(reply.words_of(choice) or str(choice.get("finish_reason")))
+            if reply.CUT_OFF in (first["finish_reason"], last["finish_reason"]):
+                cause = "the VLM's reply was cut off: raise its server's context or token limit"
+                raise Failure(Kind.REQUEST, cause)
+            said = self.without_secrets(reply.words_of(last) or last["finish_reason"])
             say(f"the VLM names no class: {said[:400]!r}")
         return answer
 

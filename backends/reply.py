@@ -13,8 +13,8 @@ from .failure import Failure, Kind, http_failure
 # What Azure, OpenAI, Alibaba and OpenRouter write in an error if their filter refuses the pictures.
 FILTER_ERROR = "content_filter|content_policy|data_inspection_failed|input was flagged"
 FILTERED = "content_filter"  # the finish_reason of a filtered reply
-# The other reasons that are no fault of the moment: the reply ended by itself, or at a limit.
-FINISHED = ("", "stop", "stop_sequence", "eos", "eos_token", "end_turn", "length")
+CUT_OFF = "length"  # that of a reply which reached the server's limit
+FINISHED = ("", "stop", "stop_sequence", "eos", "eos_token", "end_turn")  # those of a whole one
 # What may stand before the option on its line, such as "The correct answer is", once it is squeezed.
 STATEMENT = "(the)?(best|correct|final)?(answer|option|choice)(is)?(option)?"
 
@@ -29,7 +29,7 @@ def read_models(status: int, text: str) -> list[str]:
 
 
 def read_completion(status: int, text: str) -> dict:
-    """The reply's first choice, with the reply's model and usage. A fault of the server is raised."""
+    """The fields of the reply and of its first choice, together. A fault of the server is raised."""
     reply = json.loads(text) if status == 200 else {}
     choice = (reply.get("choices") or [{}])[0]
     error = reply.get("error") or choice.get("error") or ""
@@ -42,17 +42,15 @@ def read_completion(status: int, text: str) -> dict:
         status = code if isinstance(code, int) and 400 <= code < 600 else 502
     if status != 200:
         raise http_failure(status)
-    if reason not in FINISHED or not choice.get("message"):
+    if reason not in (*FINISHED, CUT_OFF) or not choice.get("message"):
         raise Failure(Kind.TRANSIENT, "the VLM's server did not finish its reply")
-    return choice | {"model": reply.get("model"), "usage": reply.get("usage")}
+    return reply | choice | {"finish_reason": reason}
 
 
 def words_of(choice: dict) -> str:
-    """What the model said, without its reasoning."""
-    if choice.get("finish_reason") == "length":
-        raise Failure(
-            Kind.REQUEST, "the VLM's reply was cut off: raise its server's context or token limit"
-        )
+    """What the model said, without its reasoning. A reply that was cut off says nothing."""
+    if choice["finish_reason"] == CUT_OFF:
+        return ""
     content = choice.get("message", {}).get("content") or ""
     return content.rpartition("</think>")[2].partition("<think>")[0].strip()
 

@@ -43,7 +43,7 @@ def backend(url, **settings):
 
 
 def read(choice, question=QUESTIONS[0]):
-    return reply.probabilities(choice, question.options)
+    return reply.probabilities({"finish_reason": "stop"} | choice, question.options)
 
 
 def run_vlm(scenes, out, url):
@@ -373,6 +373,15 @@ def test_an_event_with_no_class_stays_flagged_is_sent_once_and_expires(service, 
     screening_report.build(out)
     assert [row["class"] for row in table(out / "events.csv")] == ["Violence", ""]
     assert "names no class for 1 of its events" in (out / "report.md").read_text()
+
+
+@pytest.mark.parametrize("second, outcome", [("B", nullcontext()), ("Hm", pytest.raises(Failure))])
+def test_a_reply_that_was_cut_off_is_retried_and_never_read(http, second, outcome):
+    ready = backend(http.url)
+    ready.check()
+    http.intervene = lambda r: chat_reply(second) if "response_format" in r else finished("length")
+    with outcome:
+        assert ready.ask(noise_stills(), QUESTIONS[1:]) == [[0, 1, 0, 0]]
 
 
 @pytest.mark.parametrize("takes_a_schema", [True, False])
