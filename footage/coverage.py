@@ -11,6 +11,7 @@ from typing import Any
 
 MAX_SIDE = 8192  # pixels
 MAX_HOURS = 48
+MAX_UNSEEN = 2.0  # seconds. A video with more unseen time is never called normal.
 Spans = list[tuple[float, float]]  # each a start and an end
 TimedFrames = Iterator[tuple[Any, float]]  # (frame, start time) pairs; the last is (None, end time)
 
@@ -62,6 +63,17 @@ class Coverage:
 
 def total_seconds(spans: Spans) -> float:
     return sum(end - start for start, end in spans)
+
+
+def is_fully_seen(unseen: Spans) -> bool:
+    return round(total_seconds(unseen), 3) <= MAX_UNSEEN
+
+
+def describe_unseen(unseen: Spans) -> str:
+    """Such as "871.0 s unseen, at 2729.0-3600.0 s". Empty if all was seen."""
+    times = [f"{start:.1f}-{end:.1f} s" for start, end in unseen]
+    more = f" and {len(times) - 5} more times" if len(times) > 5 else ""
+    return f"{total_seconds(unseen):.1f} s unseen, at {', '.join(times[:5])}{more}" if times else ""
 
 
 def merge_spans(spans: Spans) -> Spans:

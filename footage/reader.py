@@ -64,8 +64,8 @@ class Reader:
                     video.VideoFile(str(self.source.path)) as file,
                     video.open_container(file, self.source.fps) as container,
                 ):
-                    decoder = video.Decoder(container, self.threads)
-                    timed = timeline.timed_frames(file, decoder, self.coverage)
+                    decoder = video.Decoder(file, container, self.threads)
+                    timed = timeline.timed_frames(decoder, self.coverage)
                     yield from self.sample(timed, video.image_converter(decoder.stream))
             if self.source.stats() not in (self.stats, []):  # [] means that it has been deleted
                 raise ValueError("it changed while it was read")

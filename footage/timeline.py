@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from .coverage import Coverage, TimedFrames, check_length
-from .video import Decoder, VideoFile
+from .video import Decoder
 
 LOOKAHEAD = 4  # frames that must confirm a jump of the clock
 LONGEST_STEP = 30.0  # the most seconds between two frames of a time-lapse
@@ -22,7 +22,7 @@ def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, flo
     A step is the time from one frame to the next.
     """
     stream, frames = decoder.stream, iter(decoder)
-    recent_steps = deque([1 / float(stream.guessed_rate or stream.average_rate or 25)], maxlen=9)
+    recent_steps = deque([1 / decoder.rate], maxlen=9)
     upcoming = deque(islice(frames, LOOKAHEAD))
     stream_start = float((stream.start_time or 0) * stream.time_base)
     first = next((timestamp for timestamp, _ in upcoming if timestamp is not None), stream_start)
@@ -43,14 +43,19 @@ def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, flo
         is_out_of_order = -1 <= step <= 0 and max(ahead, default=1) > 0
         # This frame's timestamp is far from `clock`, but an upcoming frame's is near `clock` again.
         is_wrong_timestamp = abs(step) > nearby and any(0 < lead <= nearby for lead in ahead)
+        # Frames are missing near a damaged packet. With B-frames, its timestamp may be a little later.
+        is_damage = step > 1.5 * usual and any(
+            0 < damaged - clock < step + longest for damaged in decoder.damaged_at
+        )
         if 0 < step <= longest or is_time_lapse:
+            if is_damage:
+                coverage.lost.append((now + usual, now + step))
             recent_steps.append(max(step, 0.001))
         elif is_out_of_order:
             step = 0
         elif is_wrong_timestamp:
             step = usual
         elif 0 < step < LONGEST_PAUSE:  # the recorder paused, unless the file is damaged here
-            is_damage = any(0 < damaged - clock < step + 0.01 for damaged in decoder.damaged_at)
             # If the camera is slow, the frame before the pause must last long enough to be sampled.
             duration = max(usual, min(recent_steps[-1], coverage.period))
             coverage.add_gap(now + duration, now + step, is_damage)
@@ -62,7 +67,7 @@ def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, flo
         yield frame, now, now + min(median(recent_steps), LONGEST_STEP)
 
 
-def timed_frames(file: VideoFile, decoder: Decoder, coverage: Coverage) -> TimedFrames:
+def timed_frames(decoder: Decoder, coverage: Coverage) -> TimedFrames:
     """The frames that can be decoded. Damage, and any missing end, is added to `coverage`."""
     check_length(decoder.declared_length())
     start = end = 0.0
@@ -78,7 +83,7 @@ def timed_frames(file: VideoFile, decoder: Decoder, coverage: Coverage) -> Timed
         coverage.warning = (
             "it has a second video track, which is not read: put each track in its own file"
         )
-    unread_seconds = (end - coverage.gap_seconds) * decoder.unread_share(file)
-    missing = max(decoder.missing_seconds(file), unread_seconds)
+    unread_seconds = (end - coverage.gap_seconds) * decoder.unread_share()
+    missing = max(decoder.missing_seconds(), unread_seconds)
     if missing > max(0.25, 3 * (end - start)):  # up to three frames or 0.25 s may be missing
         coverage.add_gap(end, end + missing, is_damage=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from ..config import PRESETS, VERSION, Policy, Recipe, Refusal
-from .processes import is_out_of_memory
+from .processes import interrupt, is_out_of_memory
 from .settings import Options, flag
 from .terminal import printable
 
@@ -99,7 +99,9 @@ def parse(about: str, arguments: list[str] | None = None) -> tuple[str, str, lis
 @contextmanager
 def one_line_errors(prefix: str = "error") -> Iterator[None]:
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # treat SIGTERM like Ctrl-C
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # a child process ignores Ctrl-C
+        signal.signal(signal.SIGINT, interrupt)
     try:
         yield
     except (Refusal, OSError) as error:

@@ -21,6 +21,7 @@ from typing import Any
 from ..config import Refusal
 
 OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+INTERRUPTED = threading.Event()
 ENVIRONMENT = {
     # Let idle threads sleep soon. If they spin, they take the cores from other nodes on this machine.
     "GOMP_SPINCOUNT": "2000",
@@ -45,6 +46,17 @@ def tune() -> None:
         mallopt(-4, 0)  # M_MMAP_MAX: take large blocks from the heap too
         mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD: keep up to 2 GiB of freed memory
         mallopt(-8, 1)  # M_ARENA_MAX: all threads share one heap
+
+
+def interrupt(*_: object) -> None:
+    """Handles Ctrl-C and SIGTERM. It leaves a mark, since PyAV swallows what is raised while it reads."""
+    INTERRUPTED.set()
+    raise KeyboardInterrupt
+
+
+def raise_if_interrupted() -> None:
+    if INTERRUPTED.is_set():
+        raise KeyboardInterrupt
 
 
 def is_out_of_memory(error: Exception) -> bool:

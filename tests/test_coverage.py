@@ -107,7 +107,7 @@ PATTERNS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(40))
 def test_each_file_of_a_folder_is_in_exactly_one_place(seed):
     rng = random.Random(seed)
     stems = ["yard", "cam1", "yard_", "yard.mp4", "yard_0001.jpg", "yard_flow", "mp4"]

@@ -527,8 +527,8 @@ def test_a_long_time_lapse_is_refused_before_it_is_decoded(tmp_path):
 def test_threads_share_slices_if_there_are_any(tmp_path, slices, shared):
     picture = np.zeros((240, 320, 3), np.uint8)
     file = write_video(tmp_path / "a.mp4", draw=lambda _: picture, slices=slices)
-    with av.open(file) as container:
-        assert len(list(video.Decoder(container))) == 90
+    with video.VideoFile(file) as opened, av.open(file) as container:
+        assert len(list(video.Decoder(opened, container))) == 90
         assert container.streams.video[0].thread_type.name == shared
 
 
