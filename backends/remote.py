@@ -6,7 +6,6 @@ import os
 import socket
 import threading
 import time
-from contextlib import suppress
 from http.client import HTTPConnection, HTTPSConnection
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -40,6 +39,7 @@ TEXT_ONLY = "the VLM's server takes no images: serve a vision model (llama-serve
 class RemoteVLM:
     def __init__(self, url: str, name: str | None) -> None:
         self.name = name  # the model's id. If it is not given, it is fixed at the first listing.
+        self.needs_list = not name
         self.replies_as: str | None = None  # the model that the first reply named
         self.dialect: dict | None = None  # chosen at the first question
         # The seconds to wait before each retry. There are no retries unless the caller fills this
@@ -117,8 +117,9 @@ class RemoteVLM:
             if time.monotonic() >= end_time:  # the timer may have truncated the reply
                 raise TimeoutError
             retry_after = response.headers.get("Retry-After", "")
-            read = reply.read_completion if body else reply.read_models
-            return read(response.status, text)
+            if body:
+                return reply.read_completion(response.status, text)
+            return reply.read_models(response.status, text, self.needs_list)
         except Exception as error:
             message = self.without_secrets(text or str(error))
             failure = Failure(*kind_and_cause(error), message, getattr(error, "status", 0))
@@ -129,18 +130,12 @@ class RemoteVLM:
 
     def identity(self) -> str:
         """The model's address and id. Raises a Failure if the server no longer lists that model."""
-        listed = []
-        if self.name:
-            with suppress(Failure):  # a server need not list its models
-                listed = self.request_once("/models", None)
-        else:
-            listed = self.request("/models")
-            if not listed:
-                raise Failure(
-                    Kind.TRANSIENT,
-                    "the VLM's server has no model yet: load or pull one, or give --vlm-model",
-                )
-            self.name = listed[0] if len(listed) == 1 else None
+        listed = self.request("/models")
+        if not listed and self.needs_list:
+            cause = "the VLM's server has no model yet: load or pull one, or give --vlm-model"
+            raise Failure(Kind.TRANSIENT, cause)
+        if not self.name and len(listed) == 1:
+            self.name = listed[0]
         if listed and not {self.name, f"{self.name}:latest"} & set(listed):  # Ollama adds :latest
             raise Failure(Kind.SETUP, OTHER_MODEL, self.without_secrets(", ".join(listed)))
         return f"{self.host}{self.path} {self.name}"

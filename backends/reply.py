@@ -19,13 +19,16 @@ FINISHED = ("", "stop", "stop_sequence", "eos", "eos_token", "end_turn")  # thos
 STATEMENT = "(the)?(best|correct|final)?(answer|option|choice)(is)?(option)?"
 
 
-def read_models(status: int, text: str) -> list[str]:
-    """The ids in a reply to /models."""
-    if status != 200:
+def read_models(status: int, text: str, is_needed: bool) -> list[str]:
+    """The ids in a reply to /models. A server may lack that page, which matters only if it `is_needed`."""
+    if status != 200 and (is_needed or status == 503):  # 503: it is still loading
         raise http_failure(status)
-    listing = json.loads(text)
-    entries = listing.get("data") if isinstance(listing, dict) else listing
-    return [entry["id"] for entry in entries or []]
+    try:
+        listing = json.loads(text)
+        entries = listing["data"] if isinstance(listing, dict) else listing
+        return [entry["id"] for entry in entries]
+    except (ValueError, LookupError, TypeError):
+        return []
 
 
 def read_completion(status: int, text: str) -> dict:

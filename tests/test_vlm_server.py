@@ -112,7 +112,9 @@ def test_nothing_in_a_models_entry_counts_but_its_id(requests_for, http):
     assert requests_for(noise_stills(), vlm_model="another") == 0
 
 
-@pytest.mark.parametrize("listing", [(404, {}), (500, {}), (200, {"data": []}), (200, "<html>")])
+@pytest.mark.parametrize(
+    "listing", [(404, "no"), (500, "no"), (200, {"data": []}), (200, "<html>")]
+)
 def test_a_server_that_lists_no_models_works_with_a_name(requests_for, http, waits, listing):
     http.listing_status, http.listing = listing
     assert requests_for(noise_stills(), vlm_model="mine") == 1
@@ -205,6 +207,14 @@ def test_a_server_with_no_model_yet_is_waited_for(http, tmp_path):
         assert "no model yet" in hub.service.vlm_problem()
         http.listing = None
         assert hub.service.vlm_problem() == ""
+
+
+@pytest.mark.parametrize("name", [None, "stand-in"])
+def test_sites_are_told_that_the_model_server_is_down_before_they_send(tmp_path, name):
+    with model_server() as http, serving(tmp_path, vlm=http.url, vlm_model=name) as hub:
+        http.shutdown()
+        http.server_close()
+        assert "does not answer" in hub.service.vlm_problem()
 
 
 def test_a_bad_key_is_refused_at_the_start(http, tmp_path):
