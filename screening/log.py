@@ -10,9 +10,11 @@ import os
 import threading
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..footage.coverage import Spans, is_fully_seen
 from ..runtime import storage
 from ..runtime.terminal import say
 
@@ -24,36 +26,58 @@ def read_lines(path: Path) -> Iterator[Line]:
         for number, text in enumerate(file, 1):
             try:
                 line = json.loads(text)
-                subject_and_outcome(line)  # fails if a field is missing
+                itemgetter("video", "stamp", "status")(line)  # fails if a field is missing
                 yield line
             except (ValueError, LookupError, TypeError):
                 # A crash truncated the line, so the step that the line announces was never taken.
                 say(f"line {number} of {path} is damaged, and is skipped")
 
 
-def subject_and_outcome(line: Line) -> tuple[int, int]:
-    """The line's subject (usually a video), and the outcome that the line reports for that subject.
+def record_name(line: Line) -> str:
+    """Names the verdict that a line is about, and that verdict's record in the outbox."""
+    # Earlier releases had only one verdict for a video and its stamp.
+    return line.get("verdict") or storage.fingerprint((line["video"], line["stamp"]))
 
-    `Log` remembers only the latest outcome of each subject. The two are hashed to save memory.
+
+def is_news(line: Line, latest_verdict: str | None) -> bool:
+    """Whether the line gives its video's present state.
+
+    The outbox's lines, which name no gate, may be about a verdict that a later one has replaced.
     """
-    if line["status"] in ("pending", "classified") or "gate" not in line:
-        # The outbox wrote this line. The status is made part of the subject, so that `Log` still
-        # remembers this line after a later one gives the same video another status.
-        return hash((line["video"], line["stamp"], line["status"])), 0
-    # A "kept" verdict holds only for its release of FedGate, since another may read footage differently.
-    release = line.get("release") if line["status"] == "kept" else None
-    conditions = map(line.get, ("gate", "rule", "fps", "error"))
-    return hash(line["video"]), hash((line["stamp"], line["status"], release, *conditions))
+    return "gate" in line or latest_verdict in (None, record_name(line))
+
+
+class State(NamedTuple):
+    """What a video's present line says."""
+
+    verdict: str | None = None
+    status: str = ""
+    error: str = ""
+    unseen: Spans | None = None  # only if it is too much for the video to be called normal
 
 
 class Log:
     def __init__(self, path: Path) -> None:
         self.path, self.lock = path, threading.Lock()
-        self.outcomes = dict(map(subject_and_outcome, read_lines(path)))
+        self.states: dict[str, State] = {}  # by video
+        self.bytes_sent: dict[str, int] = {}  # by verdict, for those that are not yet classified
+        for line in read_lines(path):
+            self.remember(line)
 
-    def has(self, line: Line) -> bool:
-        """Whether the latest outcome that the log has for the subject of `line` is the one in `line`."""
-        return subject_and_outcome(line) in self.outcomes.items()
+    def remember(self, line: Line) -> None:
+        name, status = record_name(line), line["status"]
+        if is_news(line, self.states.get(line["video"], State()).verdict):
+            unseen = None if is_fully_seen(line.get("unseen", [])) else line["unseen"]
+            self.states[line["video"]] = State(name, status, line.get("error", ""), unseen)
+        if status == "pending":
+            self.bytes_sent[name] = line.get("bytes_sent", 0)
+        elif status == "classified":
+            self.bytes_sent.pop(name, None)
+
+    def state(self, key: Line) -> State:
+        """The state of the key's video, if its latest verdict is the key's."""
+        state = self.states.get(key["video"], State())
+        return state if state.verdict == key["verdict"] else State()
 
     def add(self, line: Line) -> None:
         line = {name: value for name, value in line.items() if value not in (None, "", [])}
@@ -71,7 +95,7 @@ class Log:
                 file.truncate(size)
                 raise OSError(errno.ENOSPC, "the disk is full")
             os.fsync(file.fileno())
-        self.outcomes.update([subject_and_outcome(line)])
+            self.remember(line)
 
 
 def open_privately(path: str, flags: int) -> int:

@@ -17,12 +17,13 @@ from pathlib import Path
 import grpc
 
 from ..config import Refusal
+from ..footage.coverage import is_fully_seen
 from ..proto import fedgate_pb2 as pb
 from ..proto import wire
 from ..runtime import storage
 from ..runtime.terminal import say
 from .events import EventStore, answer_in, describe_event, name_of
-from .log import Line, Log
+from .log import Line, Log, record_name
 
 # The two gRPC statuses below mean that only one request went wrong. Any other error status means that
 # the server cannot be used at present.
@@ -30,11 +31,8 @@ REFUSED, FAILED = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.ABORTED
 # A run gives up on an event that the server refuses, once this many attempts have failed. There is a
 # limit because each attempt sends the event's pictures again.
 MAX_REFUSALS = 4
-COMMON_FIELDS = ("video", "stamp", "score", "bytes_sent", "doubt")  # repeated on each step's line
-
-
-def record_name(line: Line) -> str:
-    return storage.fingerprint((line["video"], line["stamp"]))
+# These are repeated on each step's line.
+COMMON_FIELDS = ("video", "stamp", "verdict", "modified", "score", "bytes_sent", "doubt")
 
 
 def write_record(out: Path, record: Line) -> None:
@@ -53,6 +51,8 @@ class Outbox:
     def __init__(self, store: EventStore, log: Log, connection: wire.Connection) -> None:
         self.store, self.log, self.connection = store, log, connection
         self.pending = read_records(store.out)
+        for name, record in self.pending.items():  # only the log counts the bytes of each attempt
+            record["bytes_sent"] = log.bytes_sent.get(name, record["bytes_sent"])
         self.failures: Counter[str] = Counter()  # by event
         self.next_try: dict[str, float] = {}  # by event, in time.monotonic()
         self.lock = threading.Lock()  # one delivery at a time
@@ -97,7 +97,11 @@ class Outbox:
         # goes before "normal", which the VLM may answer under --vlm-clears.
         rank = {normal_class: 0, "": 1}
         worst = max(events, key=lambda event: (rank.get(event["predicted"], 2), event["score"]))
-        self.log_step(record, "classified", **fields, **answer_in(worst))
+        if worst["predicted"] != normal_class or is_fully_seen(record.get("unseen", [])):
+            fields |= answer_in(worst)
+        if record.get("doubt"):
+            return self.log_step(record, "error", error=record["doubt"], **fields)
+        self.log_step(record, "classified", **fields)
         record["status"] = "classified"
 
     def get_answer(self, record: Line, number: int) -> dict:
@@ -124,7 +128,6 @@ class Outbox:
         stills = self.store.stills_to_send(record["segments"][number])
         new_total = {"bytes_sent": record["bytes_sent"] + stills.size}
         hashes = [hashlib.sha256(jpeg).hexdigest() for jpeg in stills.jpegs]
-        write_record(self.store.out, record | new_total)
         self.log_step(record, "pending", segment=number, event=name, sha256=hashes, **new_total)
         record |= new_total
         try:

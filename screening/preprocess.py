@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..footage.reader import Frame
 
-CODEC_NOISE = 6  # grey levels by which compression may change a repeated frame
+CODEC_NOISE = 6  # grey levels by which compression may change a block of a repeated frame
 LONGEST_REPEAT = 10.0  # seconds. A frame that repeats for longer is treated as a still scene.
 # A frame whose `detail` is below this many grey levels may be blank. A real scene has more detail, even
 # at a tenth of its daylight brightness.
@@ -50,8 +50,10 @@ def is_repeat(frame: ndarray, original: ndarray) -> bool:  # each (64, 64, 3) ui
 
     The tolerance is lower for dark footage, since real movement changes its pixels only a little.
     """
-    change = abs(frame - original.astype(np.int16)).max()
-    return change <= CODEC_NOISE and change <= max(1, contrast(original[None]) / 10)
+    difference = np.moveaxis(frame - original.astype(np.float32), -1, 0)  # (3, 64, 64)
+    # An encoder sharpens a repeated frame, which changes single pixels more than the means of blocks.
+    change = abs(BLOCK_MEANS @ difference @ BLOCK_MEANS.T).max()
+    return change <= CODEC_NOISE and change <= max(0.5, contrast(original[None]) / 20)
 
 
 def detail(blocks: ndarray) -> float:  # (16, 16)

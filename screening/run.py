@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from ..config import VERSION, Refusal
-from ..footage.coverage import total_seconds
+from ..footage.coverage import Spans, describe_unseen, is_fully_seen, total_seconds
 from ..footage.listing import DAY
 from ..footage.reader import Reader
 from ..proto import fedgate_pb2 as pb
@@ -24,7 +24,7 @@ from .budget import PictureBudget
 from .events import EventStore, describe_event, name_of
 from .judge import Gate, Verdict
 from .log import Line, Log
-from .outbox import Outbox, read_records, record_name
+from .outbox import Outbox, read_records
 from .scanner import Recording, Scanner
 from .upgrade import migrate_outbox
 
@@ -63,7 +63,7 @@ class Screener:
         modified = self.gate_file.stat().st_mtime_ns
         self.gate = Gate(self.gate_file, self.options)
         self.gate_modified = modified
-        self.normal_class = self.gate.recipe.classes.names[-1]
+        self.normal_class = self.gate.policy.classes.names[-1]
         say(f"gate {self.gate.id}, {self.options.rule} rule, on {self.gate.hardware}")
 
     def deliver(self) -> None:
@@ -74,40 +74,43 @@ class Screener:
 
     def log_key(self, recording: Recording) -> Line:
         """The log fields that a verdict depends on. The verdict is reused while they stay the same."""
-        return {
+        key = {
             "video": str(recording.source.path),
-            "stamp": storage.fingerprint(recording.stats),
+            "stamp": storage.fingerprint(recording.stats),  # of the files' names, sizes and times
             "rule": self.gate.rule,
             "gate": self.gate.id,
             "threshold": self.gate.threshold,
             "fps": self.source_fps,
-            "release": VERSION,
+            "release": VERSION,  # another release may read footage differently
         }
+        return key | {"verdict": storage.fingerprint(key), "modified": recording.modified}
 
     def cached_status(self, recording: Recording) -> str:
         """The status of an earlier verdict that can be reused, or "" if there is none."""
         key = self.log_key(recording)
-        # The stamp is a hash of the files' names, sizes and times. Releases before 0.3 left ctime out of
-        # it, so look for verdicts with that stamp too.
-        legacy_stamp = storage.fingerprint([stat[:3] for stat in recording.stats])
-        for line in (key, key | {"stamp": legacy_stamp}):
-            record = self.outbox and self.outbox.pending.get(record_name(line))
-            if record:
-                return record["status"]
-            if self.log.has(line | {"status": "classified"}):
-                return "classified" if self.outbox else "flagged"
+        record = self.outbox and self.outbox.pending.get(key["verdict"])
+        if record:
+            return record["status"]
         # "flagged" means that events were found in a run without a server (--model). If there is a
         # server now, the video must be screened again, so that its events are sent.
-        statuses = ["kept"] if self.outbox else ["kept", "flagged"]
-        return next((status for status in statuses if self.log.has(key | {"status": status})), "")
+        reused = {"kept": "kept", "classified": "classified"}
+        if not self.outbox:
+            reused |= {"flagged": "flagged", "classified": "flagged"}
+        return reused.get(self.log.state(key).status, "")
 
     def screen_if_needed(self, recording: Recording) -> None:
-        recording.due_at = time.monotonic() + RETRY_SECONDS  # when to retry, if this attempt fails
         reader = self.gate.reader(recording.source, self.source_fps, recording.stats)
-        if not self.cached_status(recording):
-            max_bytes = math.inf if self.gate.is_papers_rule else recording.size
-            self.log_verdict(recording, self.screen(reader, max_bytes), reader)
-            self.last_problem = ""
+        key = self.log_key(recording)
+        try:
+            waiting = self.outbox and self.outbox.pending.get(key["verdict"])
+            if waiting and not self.log.state(key).status:  # another verdict was logged meanwhile
+                self.log.add(waiting | {"status": "pending"})
+            if not self.cached_status(recording):
+                max_bytes = math.inf if self.gate.is_papers_rule else recording.size
+                self.log_verdict(recording, self.screen(reader, max_bytes), reader)
+                self.last_problem = ""
+        finally:  # a failed attempt, however slow, goes to the back of the queue
+            recording.due_at = time.monotonic() + RETRY_SECONDS
         if not reader.coverage.is_machine_fault:
             recording.screened_by, recording.due_at = self.gate.id, 0.0
 
@@ -124,34 +127,37 @@ class Screener:
 
     def log_verdict(self, recording: Recording, verdict: Verdict, reader: Reader) -> None:
         if verdict.doubt and not verdict.send:
-            return self.log_error(recording, verdict.doubt)
+            return self.log_error(recording, verdict.doubt, verdict.unseen)
         events = [asdict(event) for event in verdict.events]
         line = self.log_key(recording) | {"score": verdict.highest, "bytes_sent": 0}
         line |= {"segments": events, "unseen": verdict.unseen, "doubt": verdict.doubt}
         if reader.coverage.is_machine_fault:
-            # Only a part of the recording was read. Change the stamp, so that this verdict is not reused
-            # as the verdict on the whole recording.
-            line["stamp"] = storage.fingerprint(recording.stats, len(verdict.windows))
+            # Only a part of the recording was read, so this must not pass for the verdict on all of it.
+            line["verdict"] = storage.fingerprint(line["verdict"], len(verdict.windows))
         if not events:
-            line |= {"status": "kept", "predicted": self.normal_class}
+            line["status"] = "kept"
+            line["predicted"] = self.normal_class if is_fully_seen(verdict.unseen) else None
+        elif self.outbox:  # which logs any doubt as an error, once the events are sent
+            line["status"] = "pending"
         else:
-            line["status"] = "pending" if self.outbox else "flagged"
+            line |= {"status": "error" if verdict.doubt else "flagged", "error": verdict.doubt}
         if events and self.outbox:
             self.outbox.add(dict(line))  # a copy, since the outbox's thread changes it
         else:
             self.log.add(line)
-        unseen = f"{total_seconds(verdict.unseen):.1f} s unseen" if verdict.unseen else ""
-        remarks = filter(None, [f"score {verdict.highest:.3f}", unseen, verdict.doubt])
-        say(f"{line['video']}: {line['status']} ({'; '.join(remarks)})")
+        remarks = [f"score {verdict.highest:.3f}", describe_unseen(verdict.unseen), verdict.doubt]
+        say(f"{line['video']}: {line['status']} ({'; '.join(filter(None, remarks))})")
         if not self.outbox:  # the outbox prints each event when it has the answer
             for event in events:
                 say(describe_event(str(recording.source.path), event))
 
-    def log_error(self, recording: Recording, error: str) -> None:
+    def log_error(self, recording: Recording, error: str, unseen: Spans) -> None:
         line = self.log_key(recording) | {"status": "error", "error": error, "bytes_sent": 0}
-        if not self.log.has(line) or not self.options.watch:  # --watch may retry again and again
-            self.log.add(line)
-            say(f"{line['video']}: error ({error})")
+        if self.log.state(line).error != error or not self.options.watch:  # which retries for ever
+            self.log.add(line | {"unseen": unseen})
+            say(
+                f"{line['video']}: error ({'; '.join(filter(None, [error, describe_unseen(unseen)]))})"
+            )
 
     # Many recordings.
 
@@ -167,6 +173,14 @@ class Screener:
         for path, recording in scanner.recordings.items():
             statuses[str(path)] = self.cached_status(recording) or "error"
         return Counter(statuses.values())
+
+    def unseen_summary(self, scanner: Scanner) -> str:
+        """The end of the closing count, if any recording has too much unseen time to be normal."""
+        states = (self.log.state(self.log_key(one)) for one in scanner.recordings.values())
+        seconds = [total_seconds(state.unseen) for state in states if state.unseen]
+        return (
+            f"; {len(seconds)} not fully seen, with {sum(seconds):.1f} s unseen" if seconds else ""
+        )
 
     def watch(self, scanner: Scanner) -> None:
         next_cleanup = 0.0
@@ -191,7 +205,8 @@ class Screener:
     def catch_up(self, scanner: Scanner, until: float) -> None:
         while scanner.lost:
             if not self.cached_status(scanner.lost[0]):
-                self.log_error(scanner.lost[0], "it was deleted or overwritten before it was read")
+                error = "it was deleted or overwritten before it was read"
+                self.log_error(scanner.lost[0], error, unseen=[])
             scanner.lost.pop(0)  # only after logging, which may fail on a full disk
         if self.gate_file.stat().st_mtime_ns != self.gate_modified:
             self.load_gate()
@@ -258,6 +273,7 @@ def run(paths: list[str], options: Options, source_fps: float | None = None) -> 
     summary = (
         "".join(f"{counts[status]} {status}, " for status in statuses) + f"{counts['error']} errors"
     )
+    summary += screener.unseen_summary(scanner)
     if counts["error"] or counts["pending"]:
         raise Refusal(f"{summary}: see {screener.log.path}, and run this again to retry")
     print(summary)

@@ -34,6 +34,14 @@ class Recording:
         return sum(size for _, size, _, _ in self.stats)
 
     @property
+    def modified(self) -> str:
+        """When its last file was written, in UTC. That is usually when the recording ended."""
+        if not self.stats:
+            return ""
+        seconds = max(mtime for _, _, mtime, _ in self.stats) // 10**9
+        return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(seconds))
+
+    @property
     def first_file_size(self) -> int:
         return [size for _, size, _, _ in self.stats][0]
 
@@ -126,4 +134,4 @@ class Scanner:
             for recording in self.recordings.values()
             if recording.screened_by != gate_id and recording.due_at <= now
         ]
-        return sorted(due, key=lambda recording: bool(recording.screened_by))
+        return sorted(due, key=lambda recording: (bool(recording.screened_by), recording.due_at))

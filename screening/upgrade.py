@@ -7,8 +7,8 @@ from google.protobuf.message import DecodeError
 from ..proto import fedgate_pb2 as pb
 from ..runtime import storage
 from .events import EventStore, answer_in
-from .log import read_lines
-from .outbox import read_records, record_name, write_record
+from .log import read_lines, record_name
+from .outbox import read_records, write_record
 
 
 def migrate_outbox(store: EventStore) -> None:

@@ -218,7 +218,8 @@ def assert_the_vlm_got_only_logged_frames_of_incidents(out, vlm_log):
     sendings = [line for line in lines(out) if "sha256" in line]
     assert min(reds) > 200
     for line in sendings:
-        assert last[line["video"], line["stamp"]]["status"] == "classified"
+        final = last[line["video"], line["stamp"]]
+        assert final["status"] == ("error" if "doubt" in final else "classified")
     assert Counter(hashes) <= Counter(digest for line in sendings for digest in line["sha256"])
     assert sum(sizes) <= sum(line["bytes_sent"] for line in last.values())
     print(Counter(line["status"] for line in last.values()), len(hashes), "frames arrived")

@@ -1,19 +1,29 @@
 """An event is its pictures: when they are sent, what they weigh, when they go, and their report."""
 
-import json
 import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from helpers import ROOT, SHARED, eventually, needs_shared, table, write_video
+from helpers import (
+    ROOT,
+    SHARED,
+    eventually,
+    model_server,
+    needs_shared,
+    serving,
+    table,
+    write_video,
+)
 from lamps import brightness, lamp, lines, offline, scene, write_lamp_gate
 
 from fedgate.config import Refusal
 from fedgate.runtime import storage
-from fedgate.screening import report
+from fedgate.screening import outbox, report
 from fedgate.screening import run as screen
 
 
@@ -222,7 +232,7 @@ def test_what_was_unseen_is_not_on_the_line_of_every_step(service, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "rule, threshold", [("fixed", 0.8), ("conformal", 0.5), ("sensitive", 0.4525)]
+    "rule, threshold", [("fixed", 0.8), ("conformal", 0.6225), ("sensitive", 0.4525)]
 )
 def test_the_report_gives_the_threshold_and_the_seconds_that_the_pictures_show(
     tmp_path, rule, threshold
@@ -238,9 +248,38 @@ def test_the_report_gives_the_threshold_and_the_seconds_that_the_pictures_show(
     assert f"the threshold is {threshold:.2f}" in text
 
 
-def test_what_an_earlier_release_kept_is_gated_again(hub, tmp_path):
+def test_what_an_earlier_release_judged_is_gated_again(hub, tmp_path, monkeypatch):
     offline(hub, tmp_path, tmp_path / "cams")
-    older = [json.dumps(line | {"release": None}) + "\n" for line in lines(tmp_path)]
-    (tmp_path / "decisions.jsonl").write_text("".join(older))
+    monkeypatch.setattr(screen, "VERSION", "later")
     offline(hub, tmp_path, tmp_path / "cams")
-    assert [line["status"] for line in lines(tmp_path)] == ["flagged", "kept", "kept"]
+    assert [line["status"] for line in lines(tmp_path)] == ["flagged", "kept"] * 2
+
+
+def test_an_old_verdicts_late_answer_does_not_replace_the_new_verdict(hub, tmp_path):
+    path = tmp_path / "cams/bright.mp4"
+    with model_server() as http, serving(hub, vlm=http.url, threshold=1.0) as service:
+        screen_while_the_vlm_is_away(SimpleNamespace(http=http, **vars(service)), path, tmp_path)
+        for _ in range(2):
+            screen.run([path], service.options(out=tmp_path, rule="fixed"))
+    statuses = [line["status"] for line in lines(tmp_path) if line["status"] != "pending"]
+    assert sorted(statuses) == ["classified", "kept"]
+    report.build(tmp_path)
+    assert "Videos: 1 kept." in (tmp_path / "report.md").read_text()
+
+
+def test_the_report_is_grouped_by_when_the_recordings_were_made(service, tmp_path):
+    for name, seconds in (("a", 1_798_800_000), ("b", 1_798_450_000)):
+        os.utime(lamp(tmp_path / f"yard/{name}.mp4", [(0, 2)]), (seconds, seconds))
+    screen.run([tmp_path / "yard"], service.options(out=tmp_path))
+    report.build(tmp_path)
+    modified = [row["modified"] for row in table(tmp_path / "events.csv")]
+    assert modified == ["2027-01-01T10:40:00+00:00", "2026-12-28T09:26:40+00:00"]
+    text = (tmp_path / "report.md").read_text()
+    assert "| 2027-01-01 | 1 |" in text and "| 2026-12-28 | 1 |" in text
+
+
+def test_a_videos_record_is_written_once_however_many_events_it_has(service, tmp_path, monkeypatch):
+    monkeypatch.setattr(outbox, "write_record", write := Mock(wraps=outbox.write_record))
+    path = lamp(tmp_path / "a.mp4", [(8 * n, 8 * n + 2) for n in range(5)], 40)
+    screen.run([path], service.options(out=tmp_path))
+    assert (len(service.received), write.call_count) == (5, 1)

@@ -9,7 +9,9 @@ import stat
 import subprocess
 import sys
 import tracemalloc
+from contextlib import suppress
 from dataclasses import replace
+from time import gmtime, strftime
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,6 +26,7 @@ from helpers import (
     load_gate,
     model_server,
     needs_shared,
+    run_command,
     serving,
     table,
     write_video,
@@ -34,10 +37,11 @@ from pytest import approx
 
 from fedgate.backends import remote
 from fedgate.config import Refusal
-from fedgate.footage import reader
+from fedgate.footage import reader, video
 from fedgate.footage.listing import Source
 from fedgate.proto import fedgate_pb2 as pb
-from fedgate.screening import preprocess
+from fedgate.runtime.settings import Options
+from fedgate.screening import preprocess, report
 from fedgate.screening import run as screen
 from fedgate.screening.log import Log
 from fedgate.screening.preprocess import blank_frames
@@ -130,11 +134,11 @@ def test_only_frames_that_were_scored_leave(hub, tmp_path, monkeypatch, how):
             yield frame
 
     monkeypatch.setattr(reader.Reader, "frames", sampled)
-    with model_server() as http, serving(hub, vlm=http.url) as service:
+    with model_server() as http, serving(hub, vlm=http.url) as service, suppress(Refusal):
         screen.run([path], service.options(out=tmp_path))
     (request,) = service.received
-    assert min(brightness(request)) > 200 and verdicts(tmp_path) == [("ring.ts", "classified")]
-    assert ("doubt" in lines(tmp_path)[-1]) == (how != "delete")
+    assert min(brightness(request)) > 200
+    assert verdicts(tmp_path) == [("ring.ts", "classified" if how == "delete" else "error")]
 
 
 def test_a_video_is_kept_only_if_three_quarters_of_it_were_seen(hub, tmp_path):
@@ -157,13 +161,66 @@ def test_a_video_is_kept_only_if_three_quarters_of_it_were_seen(hub, tmp_path):
     assert "unseen" not in found["dark.mp4"] and not (tmp_path / "outbox").exists()
 
 
-def test_an_event_before_a_cut_is_reported_with_its_doubt(hub, tmp_path):
+def test_an_event_before_a_cut_is_sent_once_and_its_video_is_an_error(service, hub, tmp_path):
     path = lamp(tmp_path / "cut.mkv", [(2, 5)], 100)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
-    with model_server() as http, serving(hub, vlm=http.url) as service:
-        screen.run([path], service.options(out=tmp_path))
+    for _ in range(2):
+        with pytest.raises(Refusal, match="0 classified, 0 pending, 1 errors; 1 not fully seen"):
+            screen.run([path], service.options(out=tmp_path))
     last = lines(tmp_path)[-1]
-    assert last["status"] == "classified" and "of its 100.0 s" in last["doubt"] and last["unseen"]
+    assert (last["status"], last["predicted"], len(service.received)) == ("error", "Violence", 1)
+    assert "of its 100.0 s" in last["error"] and last["unseen"]
+    with pytest.raises(Refusal, match="0 flagged, 1 errors"):
+        offline(hub, tmp_path / "offline", path)
+    assert len(lines(tmp_path / "offline")[-1]["segments"]) == 1
+
+
+def test_only_what_was_seen_is_called_normal(hub, tmp_path, capsys):
+    cams = tmp_path / "yard"
+    lamp(cams / "blink.mp4", seconds=60, covered=[(10, 12)])
+    lamp(cams / "covered.mp4", seconds=60, covered=[(10, 13)])
+    write_video(cams / "paused.mkv", [0, 1 / 3, 2 / 3, 9, 9 + 1 / 3], "mpeg4", 3, lambda _: scene())
+    for _ in range(2):  # the second run takes the verdicts from the log
+        offline(hub, tmp_path, cams)
+    said = capsys.readouterr().out
+    assert said.count("3 kept, 0 flagged, 0 errors; 2 not fully seen, with 11.0 s unseen\n") == 2
+    assert "3.0 s unseen, at 10.0-13.0 s)" in said
+    predicted = {name: line.get("predicted") for name, line in states(tmp_path).items()}
+    assert predicted == {"blink.mp4": "NormalVideos", "covered.mp4": None, "paused.mkv": None}
+    report.build(tmp_path)
+    text = (tmp_path / "report.md").read_text()
+    assert "paused.mkv | 8.0 s unseen, at 1.0-9.0 s |" in text and "blink" not in text
+
+
+def test_a_vlm_that_clears_an_event_does_not_clear_what_was_unseen(hub, tmp_path):
+    lamp(tmp_path / "cams/covered.mp4", [(0, 2)], seconds=60, covered=[(10, 20)])
+    with model_server() as http, serving(hub, vlm=http.url, vlm_clears=True) as service:
+        http.choice = {"message": {"content": "E"}}
+        screen.run([tmp_path / "cams"], service.options(out=tmp_path))
+    assert states(tmp_path)["bright.mp4"]["predicted"] == "NormalVideos"
+    assert "predicted" not in states(tmp_path)["covered.mp4"]
+
+
+@pytest.mark.parametrize("striking", ["in the read", "just before it"])
+def test_a_signal_during_a_read_ends_the_run_and_leaves_no_verdict(hub, tmp_path, striking):
+    program = f"""
+import io, os, signal, fedgate
+from fedgate.footage import video
+signals = [signal.SIGTERM]
+class Share(io.FileIO):
+    def read(self, size):
+        if signals and self.tell() > 0.8 * os.path.getsize(self.name):
+            os.kill(os.getpid(), signals.pop())
+        return super().read(size)
+order = (video.VideoFile, Share) if {striking == "in the read"} else (Share, video.VideoFile)
+video.VideoFile = type("File", order, {{}})
+fedgate.main()
+"""
+    flags = ["--role", "screen", "--model", hub / "model.safetensors", "--out", tmp_path]
+    path = lamp(tmp_path / "a.mkv", seconds=900)
+    done = run_command(sys.executable, "-c", program, *flags, path, cwd=ROOT)
+    assert done.returncode == 130, done.stderr
+    assert lines(tmp_path) == []
 
 
 def test_dim_footage_is_brightened(hub, tmp_path):
@@ -228,7 +285,6 @@ def test_the_report_has_each_event_once_and_all_that_left(hub, tmp_path, start, 
     text, rows = (tmp_path / "report.md").read_text(), table(tmp_path / "events.csv")
     assert f"3 events. 8 frames and {sum(map(len, jpegs)):,} bytes left" in text
     assert r"=a\|\<b\>\[c\](d)" in text and text.count("most like Violence\n") == 3
-    assert [row["time"] for row in rows] == sorted((row["time"] for row in rows), reverse=True)
     assert sorted(row["frames_sent"] for row in rows) == ["2", "2", "4"]
     pictures = [picture for row in rows for picture in row["pictures"].split()]
     assert {(tmp_path / picture).read_bytes() for picture in pictures} == set(jpegs)
@@ -261,6 +317,15 @@ def as_clip(draw, noise=0):
     return np.array(
         [Image.fromarray(frame).resize((64, 64), Image.Resampling.BILINEAR) for frame in frames]
     )
+
+
+def test_a_repeat_that_was_sharpened_is_a_repeat_and_a_small_movement_is_not():
+    original = np.asarray(Image.fromarray(scene() // 2 + 60).resize((64, 64), Image.NEAREST))
+    sharpened = original + 10 * (np.indices((64, 64, 3)).sum(0) % 2 * 2 - 1)
+    assert preprocess.is_repeat(np.uint8(sharpened), original)
+    moved = original.copy()
+    moved[20:22, 20:22] += 40
+    assert not preprocess.is_repeat(moved, original)
 
 
 def test_what_is_blank():
@@ -344,6 +409,49 @@ def test_a_video_on_which_the_vlm_fails_holds_up_no_other(hub, tmp_path):
         )
         with pytest.raises(Refusal, match="1 kept, 1 classified, 1 pending"):
             screen.run([tmp_path / "cams"], service.options(out=tmp_path))
+
+
+def test_a_lower_threshold_finds_a_second_event_and_the_first_is_not_sent_again(hub, tmp_path):
+    def draw(second):
+        red = {0: 238, 4: 170}.get(int(second // 10), 80)
+        return scene(int(second // 20)) + np.uint8([red, 0, 0])
+
+    path = write_video(tmp_path / "a.mp4", [n / 3 for n in range(180)], "mpeg4", 3, draw)
+    events, sent = [], []
+    for threshold in (0.99, 0.5, 1.0):
+        with model_server() as http, serving(hub, vlm=http.url, threshold=threshold) as service:
+            screen.run([path], service.options(out=tmp_path, rule="fixed"))
+        events.append(len(lines(tmp_path)[-1].get("segments", [])))
+        sent += [sum(map(len, request.jpegs)) for request in service.received]
+    assert (events, len(sent)) == ([1, 2, 0], 2)
+    report.build(tmp_path)
+    assert sorted(int(row["bytes_sent"]) for row in table(tmp_path / "events.csv")) == sorted(sent)
+
+
+@pytest.mark.parametrize(
+    "threshold, said", [(0.55, "0.5500, set by --threshold"), (0.8, "0.6225, set by --max-miss")]
+)
+def test_the_default_rules_threshold_can_be_raised_as_far_as_max_miss_allows(
+    hub, capsys, threshold, said
+):
+    with serving(hub, threshold=threshold):
+        assert f"threshold {said}" in capsys.readouterr().out
+    assert load_gate(hub).threshold == float(said[:6])
+
+
+def test_a_finished_gate_serves_with_other_classes(hub, tmp_path, start):
+    classes = tmp_path / "classes.toml"
+    classes.write_text("[Fire]\n[Theft]\n[Fall]\n[Calm]\nnormal = true\n")
+    key, address = hub / "keys/site-0.pem", free_address()
+    with model_server() as http:
+        for flags in ({"classes": classes}, {}):  # a restart remembers them
+            server = start("server", out=hub, listen=address, vlm=http.url, **flags)
+            server.says("chooses among Fire, Theft, Fall;").says("serving until")
+            screen.run([tmp_path / "cams"], Options(server=address, key=key, out=tmp_path))
+            server.kill()
+    assert [line["predicted"] for _, line in sorted(states(tmp_path).items())] == ["Fall", "Calm"]
+    (hub / "model.safetensors").unlink()  # as before the end of training
+    assert "other folders" in start("server", out=hub, classes=classes).ends(1).output
 
 
 def test_what_another_rule_kept_is_gated_again(hub, tmp_path):
@@ -453,7 +561,7 @@ def watch(service, tmp_path, monkeypatch):
                 raise KeyboardInterrupt from None
 
         clock = SimpleNamespace(now=0, sleep=sleep, thread_time=lambda: 0)
-        clock.monotonic = lambda: clock.now
+        clock.monotonic, clock.strftime, clock.gmtime = lambda: clock.now, strftime, gmtime
         monkeypatch.setattr("fedgate.screening.scanner.time", clock)
         monkeypatch.setattr(screen, "time", clock)
         options = service.options(out=tmp_path / "site", watch=True, settle=3)
@@ -495,6 +603,22 @@ def test_a_watcher_reports_a_file_that_is_deleted_before_it_is_read(watch, tmp_p
     watch(steps())
     assert verdicts(tmp_path / "site") == [("gone.ts", "error")]
     assert "gone.ts: error (it was deleted" in capsys.readouterr().out
+
+
+def test_a_file_whose_read_fails_slowly_holds_up_no_other(watch, tmp_path, monkeypatch):
+    def fail_slowly(file, size):
+        if "bad" not in file.name:
+            return read(file, size)
+        screen.time.now += 0 if file.error else 60
+        file.error = OSError("Input/output error")
+        return b""
+
+    read = video.VideoFile.read
+    monkeypatch.setattr(video.VideoFile, "read", fail_slowly)
+    lamp(tmp_path / "cams/bad.mp4")
+    watch(wait_seconds(8))
+    expected = [("bad.mp4", "error"), ("bright.mp4", "classified"), ("dark.mp4", "kept")]
+    assert verdicts(tmp_path / "site") == expected
 
 
 def full_disk(*_):

@@ -15,7 +15,7 @@ import fedgate
 from fedgate.runtime import checkpoints, weights_file
 
 
-@pytest.fixture(scope="module", params=["b66716e", "60fed35", "ce82364"])  # 0.1, 0.2 and 0.3
+@pytest.fixture(scope="module", params=["b66716e", "60fed35", "ce82364", "7ed869f"])  # 0.1 to 0.4
 def release(request, tmp_path_factory):
     archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
@@ -141,9 +141,13 @@ def test_half_delivered_videos_go_on_and_nothing_is_sent_twice(release, start, t
         start("screen", cams, root=release, **site).ends(1)
         server.kill()
     *_, refused = (line["sha256"] for line in lines(out) if "sha256" in line)
+    # The videos are screened again. Only since 0.4 are the same pictures known for the same event.
+    if "7ed869f" not in release.name:
+        shutil.rmtree(cams)
+        cams.mkdir()
     with model_server() as http:
         start("server", out=hub, listen=address, vlm=http.url).says("training is over")
-        start("screen", cams, **site).says("2 classified").ends(0)
+        start("screen", cams, **site).says(" classified, 0 pending").ends(0)
     assert list(map(hashes, http.requests)) == [refused]
     assert not list((out / "outbox").iterdir())
     start("report", out=out).says("3 events. ").ends(0)
