@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .beyond import conformal, platt
+from .beyond import platt
 from .config import Policy, Refusal
 
 NO_SENSITIVE_RULE = (
@@ -46,9 +46,9 @@ class Rules:
         return sigmoid(log_odds / (temperature or 1))
 
     def sends(self, rule: str, log_odds: ArrayLike) -> ndarray:
-        if rule == "conformal":  # an addition
-            return conformal.sends(np.asarray(log_odds), self.score(log_odds), self.conformal)
         # Each rule says what is kept, so that a NaN is never taken for normal.
+        if rule == "conformal":  # an addition: the fixed rule, with a second threshold
+            return ~(np.asarray(log_odds) < self.conformal) | self.sends("fixed", log_odds)
         if rule == "fixed":
             return ~(self.score(log_odds) < self.threshold)
         if not self.has("sensitive"):

@@ -45,12 +45,3 @@ def threshold(anomalies: ndarray, max_miss: float) -> float | None:
 
 def anomalies_needed(max_miss: float) -> int:
     return math.ceil(1 / Fraction(str(max_miss))) - 1
-
-
-def sends(log_odds: ndarray, p: ndarray, threshold: float | None) -> ndarray:
-    """Send each video whose log odds reach the threshold.
-
-    The threshold may correspond to a probability above 0.5. So a video is also sent if its calibrated
-    probability of an anomaly, `p`, is at least 0.5.
-    """
-    return ~((log_odds < threshold) & (p < 0.5))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from ..config import Refusal
 from ..footage import dataset
 from ..runtime import machine, storage
 from ..runtime.settings import Settings
@@ -22,6 +23,10 @@ def run(preset: str, given: dict[str, Any]) -> None:
 def run_on_footage(settings: Settings) -> None:
     """Find and decode the videos, and run the systems. The data and VLM are checked before training."""
     recipe, policy, options = settings
+    if recipe.classes != policy.classes:
+        raise Refusal(
+            "this gate was served with other classes than it was trained on: give --classes"
+        )
     notes = []
 
     def note(line: str) -> None:

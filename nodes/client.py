@@ -22,6 +22,11 @@ def load_videos(data: Path, recipe: Recipe, options: Options) -> list[Video]:
     folders = recipe.folders
     if options.classes != UCF_CRIME:  # this site has folder names of its own
         folders = read_classes(options.classes, list(folders))["folders"]
+    if list(folders) != list(recipe.folders):
+        raise Refusal(
+            f"{options.classes} must name the server's classes, {', '.join(recipe.folders)}:"
+            " to train on others, start the server with these --classes and a new --out"
+        )
     say(f"the server's --classes are {', '.join(folders)}")
     on_disk = dataset.at_one_speed(dataset.find_videos(data, folders), options.source_fps)
     test = [video for video in on_disk if video.split == "test"]

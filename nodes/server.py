@@ -1,7 +1,7 @@
 """--role server: run the rounds, write the model, and then serve the gate and the VLM."""
 
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from ..backends.backend import Backend
@@ -86,7 +86,11 @@ class Server:
 
 def run(preset: str, given: dict[str, Any]) -> None:
     stored = checkpoints.stored_settings(given["out"])
-    settings = configure_for_model(given["out"], stored, CHANGEABLE, preset, given)
+    is_gate = stored.get("task") == "binary" and (given["out"] / weights_file.MODEL_FILE).exists()
+    changeable = [*CHANGEABLE, "folders"] if is_gate else CHANGEABLE
+    settings = configure_for_model(given["out"], stored, changeable, preset, given)
+    if is_gate:  # other --classes change only the VLM's options, and the sites' labels stay
+        settings = settings._replace(recipe=replace(settings.recipe, folders=stored["folders"]))
     with storage.exclusive(settings.options.out), Server(settings) as server:
         server.train()
         with suppress(KeyboardInterrupt):

@@ -61,11 +61,11 @@ def print_summary(checkpoint: Checkpoint, rules: Rules | None) -> None:
         reason = missing_threshold_error("conformal", checkpoint.policy)
         return print(f"no threshold is set from {anomalies}. {reason}")
     false_alarms = rules.sends(rule, [video.highest for video in validation if not video.anomalous])
-    # The conformal rule sends every video that scores 0.5 or more, even if `rules.conformal` is higher.
-    # So print the threshold that applies in practice, which is at most 0.5.
+    # The conformal rule has two thresholds, and the lower one decides.
+    source = "--max-miss" if rules.score(rules.conformal) < rules.threshold else "--threshold"
     print(
-        f"threshold {lowest_score_sent(rules, rule):.4f}, from {anomalies} at"
-        f" {', '.join(f'site-{site}' for site in checkpoint.validated_by)}:"
+        f"threshold {lowest_score_sent(rules, rule):.4f}, set by {source}. From {anomalies} at"
+        f" {', '.join(f'site-{site}' for site in checkpoint.validated_by)},"
         f" expect to miss at most {checkpoint.policy.max_miss:.0%} of anomalies like these"
         + (f", and to send {false_alarms.mean():.0%} of normal videos" if false_alarms.size else "")
     )

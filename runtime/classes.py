@@ -15,7 +15,7 @@ MAX_CLASSES = 20  # VLM servers return the probabilities of at most 20 candidate
 def read_classes(path: Path, order: list[str] | None = None) -> dict[str, dict]:
     """Return the settings `folders` and `descriptions`, with the normal class last.
 
-    `order` lists the classes of a stored model. The file must then name the same ones, in any order.
+    `order` lists the classes of a stored model. If the file has the same ones, they get that order.
     """
     try:
         classes = tomllib.loads(read_text(path))
@@ -34,12 +34,9 @@ def read_classes(path: Path, order: list[str] | None = None) -> dict[str, dict]:
         raise Refusal(
             f"{path}: name 2 to {MAX_CLASSES} classes, exactly one of them with normal = true"
         )
-    names = order or [name for name in classes if name not in normal] + normal
-    if set(names) != set(classes):
-        raise Refusal(
-            f"{path} must name the model's classes: {', '.join(names)}."
-            " For other classes, start the server with these --classes and a new --out"
-        )
+    names = [name for name in classes if name not in normal] + normal
+    if order and set(order) == set(names) and order[-1] == names[-1]:
+        names = order
     return {
         "folders": {
             name: [folder.strip() for folder in classes[name].get("folders", [])] for name in names

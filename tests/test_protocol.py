@@ -386,7 +386,7 @@ def test_a_late_site_supplies_the_validation_anomaly_that_copies_could_not(tmp_p
     assert said.index("3 different validation anomalies, too few") < said.index("round 1/1: loss")
     assert (
         "restart with --max-miss 0.25" in said
-        and "from 4 validation anomalies at site-0, site-1, site-2" in said
+        and "From 4 validation anomalies at site-0, site-1, site-2" in said
     )
 
 
