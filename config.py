@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-VERSION = "0.4.0"
+VERSION = "0.5.0"
 ALPHA = 0.3  # the concentration of the Dirichlet partition, and the default of --alpha
 
 
@@ -131,7 +131,7 @@ class Policy:
     """What happens after the last round: which videos are sent, and what the VLM is shown and asked."""
 
     descriptions: dict[str, str]  # class -> its words for the VLM, from --classes
-    threshold: float = setting(0.5, "the fixed rule sends a video from this score", within=(0, 1))
+    threshold: float = setting(0.5, "the fixed and default rules send from this score", within=(0, 1))
     temperature: float | None = setting(None, "the sensitive rule's T [fitted]", within=(0.01, 100))
     p_low: float | None = setting(None, "that rule's score threshold [fitted]", within=(0, 1))
     h_low: float | None = setting(None, "its entropy threshold, in nats [fitted]", within=(0, 1))

@@ -43,7 +43,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_version():
-    assert run_command(sys.executable, ROOT / "fedgate.py", "--version").stdout == "FedGate 0.4.0\n"
+    assert run_command(sys.executable, ROOT / "fedgate.py", "--version").stdout == "FedGate 0.5.0\n"
 
 
 @pytest.mark.parametrize(
