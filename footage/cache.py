@@ -115,8 +115,8 @@ def is_current(file: Path) -> bool:
     trailer = read_trailer(file)
     if not trailer:
         return False
-    path, *rest, fps = trailer.origin
-    return file.name == file_name(Source(Path(path), *rest), fps)
+    path, *images_and_rate, fps = trailer.origin  # an earlier release's has no rate
+    return file.name == file_name(Source(Path(path), *images_and_rate), fps)
 
 
 def prune(folder: Path, wanted: set[Path]) -> None:

@@ -107,7 +107,8 @@ def walk(
             folders.clear()
             continue
         seen.add(os.path.realpath(folder))
-        listing = list_folder(Path(folder), files)
+        holds_masks = any(map(MASKS.search, Path(folder).relative_to(root).parts))
+        listing = list_folder(Path(folder), files, holds_masks)
         for path in listing.passed_over:
             if is_broken_link(path):  # it looks like a file, but may lead to an unmounted folder
                 on_error(broken_link_error(path))
@@ -119,7 +120,7 @@ def walk(
         yield listing
 
 
-def list_folder(folder: Path, files: list[str]) -> Listing:
+def list_folder(folder: Path, files: list[str], holds_masks: bool = False) -> Listing:
     listing = Listing(folder)
     runs: dict[Pattern, Run] = defaultdict(list)
     parts = [name.rpartition(".") for name in sorted(files)]
@@ -145,7 +146,7 @@ def list_folder(folder: Path, files: list[str]) -> Listing:
         positions, names = zip(*run, strict=True)
         # The recording software ZoneMinder writes thumbnails, and "analyse" copies, beside its frames.
         are_copies = re.search("thumb|analys", ending)
-        are_masks = MASKS.search(folder.name) or MASKS.search(ending)
+        are_masks = holds_masks or MASKS.search(ending)
         if are_frames(positions, beside_videos) and not are_copies and not are_masks:
             prefix = prefix or folder.name
             name = next((name for name in (prefix, prefix + ending) if name not in taken), names[0])

@@ -22,7 +22,7 @@ def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, flo
     A step is the time from one frame to the next.
     """
     stream, frames = decoder.stream, iter(decoder)
-    recent_steps = deque([1 / decoder.rate], maxlen=9)
+    recent_steps = deque([1 / decoder.packets.rate], maxlen=9)
     upcoming = deque(islice(frames, LOOKAHEAD))
     stream_start = float((stream.start_time or 0) * stream.time_base)
     first = next((timestamp for timestamp, _ in upcoming if timestamp is not None), stream_start)
@@ -45,7 +45,7 @@ def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, flo
         is_wrong_timestamp = abs(step) > nearby and any(0 < lead <= nearby for lead in ahead)
         # Frames are missing near a damaged packet. With B-frames, its timestamp may be a little later.
         is_damage = step > 1.5 * usual and any(
-            0 < damaged - clock < step + longest for damaged in decoder.damaged_at
+            0 < damaged - clock < step + longest for damaged in decoder.packets.damaged_at
         )
         if 0 < step <= longest or is_time_lapse:
             if is_damage:
@@ -69,7 +69,7 @@ def frame_spans(decoder: Decoder, coverage: Coverage) -> Iterator[tuple[Any, flo
 
 def timed_frames(decoder: Decoder, coverage: Coverage) -> TimedFrames:
     """The frames that can be decoded. Damage, and any missing end, is added to `coverage`."""
-    check_length(decoder.declared_length())
+    check_length(decoder.packets.declared_length())
     start = end = 0.0
     for frame, start, end in frame_spans(decoder, coverage):
         if frame is None or frame.is_corrupt:
@@ -79,11 +79,11 @@ def timed_frames(decoder: Decoder, coverage: Coverage) -> TimedFrames:
     yield None, coverage.held_until(end)
     # A cover picture or a still is also a video track, but has only one packet. So more packets than
     # tracks mean that another track holds real footage.
-    if decoder.other_video_packets > len(decoder.container.streams.video):
+    if decoder.packets.other_video_packets > len(decoder.packets.container.streams.video):
         coverage.warning = (
             "it has a second video track, which is not read: put each track in its own file"
         )
-    unread_seconds = (end - coverage.gap_seconds) * decoder.unread_share()
-    missing = max(decoder.missing_seconds(), unread_seconds)
+    unread_seconds = (end - coverage.gap_seconds) * decoder.packets.unread_share()
+    missing = max(decoder.packets.missing_seconds(), unread_seconds)
     if missing > max(0.25, 3 * (end - start)):  # up to three frames or 0.25 s may be missing
         coverage.add_gap(end, end + missing, is_damage=True)

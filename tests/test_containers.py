@@ -6,6 +6,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from helpers import write_video
 
 from fedgate.footage.coverage import total_seconds
 from fedgate.footage.listing import Source
@@ -19,7 +20,7 @@ CONTAINERS = {
     "fast.mp4": ("libx264", "aac", {"movflags": "faststart"}),
     "fragments.mp4": ("libx264", "aac", {"movflags": "frag_keyframe+empty_moov"}),
     "a.mov": ("mpeg4", "pcm_s16le", {"movflags": "faststart"}),
-    "a.mkv": ("libx264", "pcm_s16le", {}),
+    "a.mkv": ("libx264", "pcm_s16le", {"reserve_index_space": "50000"}),
     "live.mkv": ("libx264", "aac", {"live": "1"}),
     "a.webm": ("libvpx", "libopus", {}),
     "a.avi": ("mpeg4", "pcm_s16le", {}),
@@ -122,9 +123,33 @@ def test_whole_cut_off_and_with_a_hole(tmp_path, name, features):
     if name not in NO_LENGTH and CONTAINERS[name][1]:
         assert coverage.unusable_because()
 
-    for share in (0.15, 0.4):
-        first = rng.uniform(0.3, 0.5)
+    for first, share in [(rng.uniform(0.3, 0.5), 0.15), (rng.uniform(0.3, 0.5), 0.4), (0, 0.4)]:
         a, b = place(first), place(first + share)
         _, coverage = look(path, whole[:a] + bytes(b - a) + whole[b:] + end)
-        assert coverage.error or total_seconds(coverage.lost) > 0.6 * share * SECONDS, share
+        assert coverage.error or total_seconds(coverage.lost) > 0.6 * share * SECONDS, first
         assert coverage.unusable_because() or share < 0.25
+
+
+def test_jpegs_that_are_padded_with_zeros_are_whole(tmp_path):
+    path, rng = tmp_path / "a.mjpeg", np.random.default_rng(0)
+    write_recording(path, set(), rng)
+    with av.open(str(path)) as file:
+        padded = [bytes(packet).ljust(16384, b"\0") for packet in file.demux() if packet.size]
+    seconds, coverage = look(path, b"".join(padded))
+    assert (seconds, coverage.unseen) == (SECONDS, [])
+
+
+def test_transport_streams_that_were_joined_have_a_pause_and_no_hole(tmp_path):
+    first, second = (
+        write_video(tmp_path / "a.ts", [start + n / 10 for n in range(53)], rate=10).read_bytes()
+        for start in (10, 70)
+    )
+    _, coverage = look(tmp_path / "a.ts", first + second)
+    assert len(coverage.gaps) == 1 and not coverage.lost
+
+
+def test_a_header_that_asks_for_too_much_memory_is_damage(tmp_path):
+    content = write_video(tmp_path / "a.mp4").read_bytes()
+    at = content.index(b"stts") + 8  # its count of entries
+    _, coverage = look(tmp_path / "a.mp4", content[:at] + b"\xff" * 64 + content[at + 64 :])
+    assert "damaged" in coverage.error and not coverage.is_machine_fault

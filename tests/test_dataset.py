@@ -548,9 +548,9 @@ def test_copies_across_a_split_two_labels_and_tables_are_named(tmp_path):
 
 def test_masks_are_not_videos(tmp_path, capsys):
     files = ["Arson/a.mp4", "Arson/a_annotations/a_0000.png", "Arson/b/0.png", "Arson/b_gt/0.bmp"]
-    files += ["Arson/b/0_gt.png", "Arson/car_gt/c.mp4"]
+    files += ["Arson/b/0_gt.png", "Arson/car_gt/c.mp4", "Arson/masks/b/0.png"]
     assert [name for name, *_ in index(tmp_path, files)] == ["a", "b", "c"]
-    assert "passed over 3 snapshots, masks" in capsys.readouterr().out
+    assert "passed over 4 snapshots, masks" in capsys.readouterr().out
 
 
 def test_a_path_that_names_both_splits_is_refused(tmp_path):
