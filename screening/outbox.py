@@ -66,6 +66,15 @@ class Outbox:
             # it is screened again. No picture leaves unlogged: `send` logs each attempt before making it.
             self.pending[record_name(record)] = record
 
+    def remove(self, name: str) -> None:
+        (self.store.out / "outbox" / f"{name}.json").unlink(missing_ok=True)
+        self.pending.pop(name, None)
+
+    def withdraw(self, name: str | None, stamp: str) -> None:
+        """Send no more of this verdict's events, if a later verdict is about the same footage."""
+        if name and self.pending.get(name, {}).get("stamp") == stamp:
+            self.remove(name)
+
     def log_step(self, record: Line, status: str, **fields: object) -> None:
         self.log.add(
             {name: record.get(name) for name in COMMON_FIELDS} | {"status": status} | fields
@@ -79,12 +88,12 @@ class Outbox:
         with self.lock:
             for name, record in list(self.pending.items()):
                 for number, event in enumerate(record["segments"]):
-                    event |= answer_in(event) or self.get_answer(record, number)
+                    if name in self.pending:  # the screening thread may withdraw it at any time
+                        event |= answer_in(event) or self.get_answer(record, number)
                 unanswered = [event for event in record["segments"] if not answer_in(event)]
                 if not any(map(self.store.has_pictures, unanswered)):
                     self.log_result(record, normal_class)
-                    (self.store.out / "outbox" / f"{name}.json").unlink(missing_ok=True)
-                    del self.pending[name]
+                    self.remove(name)
 
     def log_result(self, record: Line, normal_class: str) -> None:
         """Write a video's last log line, once the video has no events left to send."""
@@ -95,8 +104,9 @@ class Outbox:
             return self.log_step(record, "error", error=error, **fields)
         # The video gets the answer of its highest event. An anomaly goes before no class, and that
         # goes before "normal", which the VLM may answer under --vlm-clears.
-        rank = {normal_class: 0, "": 1}
-        worst = max(events, key=lambda event: (rank.get(event["predicted"], 2), event["score"]))
+        anomalies = [event for event in events if event["predicted"] not in (normal_class, "")]
+        without_class = [event for event in events if not event["predicted"]]
+        worst = max(anomalies or without_class or events, key=lambda event: event["score"])
         if worst["predicted"] != normal_class or is_fully_seen(record.get("unseen", [])):
             fields |= answer_in(worst)
         if record.get("doubt"):

@@ -23,7 +23,7 @@ from ..runtime.terminal import say
 from .budget import PictureBudget
 from .events import EventStore, describe_event, name_of
 from .judge import Gate, Verdict
-from .log import Line, Log
+from .log import Line, Log, State
 from .outbox import Outbox, read_records
 from .scanner import Recording, Scanner
 from .upgrade import migrate_outbox
@@ -91,12 +91,12 @@ class Screener:
         record = self.outbox and self.outbox.pending.get(key["verdict"])
         if record:
             return record["status"]
+        status = self.log.state(key).status
+        if not self.outbox and status in ("flagged", "classified"):
+            return "flagged"
         # "flagged" means that events were found in a run without a server (--model). If there is a
         # server now, the video must be screened again, so that its events are sent.
-        reused = {"kept": "kept", "classified": "classified"}
-        if not self.outbox:
-            reused |= {"flagged": "flagged", "classified": "flagged"}
-        return reused.get(self.log.state(key).status, "")
+        return status if status in ("kept", "classified") else ""
 
     def screen_if_needed(self, recording: Recording) -> None:
         reader = self.gate.reader(recording.source, self.source_fps, recording.stats)
@@ -129,11 +129,14 @@ class Screener:
         if verdict.doubt and not verdict.send:
             return self.log_error(recording, verdict.doubt, verdict.unseen)
         events = [asdict(event) for event in verdict.events]
-        line = self.log_key(recording) | {"score": verdict.highest, "bytes_sent": 0}
+        line: Line = self.log_key(recording) | {"score": verdict.highest, "bytes_sent": 0}
         line |= {"segments": events, "unseen": verdict.unseen, "doubt": verdict.doubt}
         if reader.coverage.is_machine_fault:
             # Only a part of the recording was read, so this must not pass for the verdict on all of it.
             line["verdict"] = storage.fingerprint(line["verdict"], len(verdict.windows))
+        if verdict.doubt and self.options.watch and self.log.state(line).error == verdict.doubt:
+            return  # a retry has found nothing new
+        earlier = self.log.states.get(line["video"], State()).verdict
         if not events:
             line["status"] = "kept"
             line["predicted"] = self.normal_class if is_fully_seen(verdict.unseen) else None
@@ -145,6 +148,8 @@ class Screener:
             self.outbox.add(dict(line))  # a copy, since the outbox's thread changes it
         else:
             self.log.add(line)
+        if self.outbox and earlier != line["verdict"] and not verdict.doubt:
+            self.outbox.withdraw(earlier, line["stamp"])
         remarks = [f"score {verdict.highest:.3f}", describe_unseen(verdict.unseen), verdict.doubt]
         say(f"{line['video']}: {line['status']} ({'; '.join(filter(None, remarks))})")
         if not self.outbox:  # the outbox prints each event when it has the answer
@@ -172,6 +177,9 @@ class Screener:
         statuses = {record["video"]: record["status"] for record in earlier.values()}
         for path, recording in scanner.recordings.items():
             statuses[str(path)] = self.cached_status(recording) or "error"
+        # What an earlier version of a recording left in the outbox counts too.
+        waiting = self.outbox.pending.copy() if self.outbox else {}
+        statuses |= {record["video"]: record["status"] for record in waiting.values()}
         return Counter(statuses.values())
 
     def unseen_summary(self, scanner: Scanner) -> str:

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -255,14 +254,28 @@ def test_what_an_earlier_release_judged_is_gated_again(hub, tmp_path, monkeypatc
     assert [line["status"] for line in lines(tmp_path)] == ["flagged", "kept"] * 2
 
 
-def test_an_old_verdicts_late_answer_does_not_replace_the_new_verdict(hub, tmp_path):
+def test_events_that_wait_are_not_sent_once_a_later_verdict_keeps_the_video(hub, tmp_path):
     path = tmp_path / "cams/bright.mp4"
     with model_server() as http, serving(hub, vlm=http.url, threshold=1.0) as service:
-        screen_while_the_vlm_is_away(SimpleNamespace(http=http, **vars(service)), path, tmp_path)
-        for _ in range(2):
-            screen.run([path], service.options(out=tmp_path, rule="fixed"))
+        http.listing = {"data": []}
+        with pytest.raises(Refusal, match="1 pending"):
+            screen.run([path], service.options(out=tmp_path))
+        screen.run([path], service.options(out=tmp_path, rule="fixed"))
+        http.listing = None
+        screen.run([path], service.options(out=tmp_path, rule="fixed"))
+    assert [line["status"] for line in lines(tmp_path)] == ["pending", "kept"]
+    assert not service.received
+
+
+def test_a_late_answer_for_overwritten_footage_does_not_replace_the_new_verdict(service, tmp_path):
+    path = tmp_path / "cams/bright.mp4"
+    screen_while_the_vlm_is_away(service, path, tmp_path)
+    shutil.copyfile(tmp_path / "cams/dark.mp4", path)
+    screen_while_the_vlm_is_away(service, path, tmp_path)  # the old footage's event still counts
+    for _ in range(2):
+        screen.run([path], service.options(out=tmp_path))
     statuses = [line["status"] for line in lines(tmp_path) if line["status"] != "pending"]
-    assert sorted(statuses) == ["classified", "kept"]
+    assert statuses == ["kept", "classified"]
     report.build(tmp_path)
     assert "Videos: 1 kept." in (tmp_path / "report.md").read_text()
 
