@@ -30,9 +30,7 @@ BAD_PARAMETER = (400, 403, 422)
 # A text-only model sees a placeholder for each image, which adds 6 or 7 tokens to the prompt.
 FEWEST_IMAGE_TOKENS = 10
 SECOND_QUESTION = "Choose the closest option. Reply with its letter, and nothing else."
-OTHER_MODEL = (
-    "the VLM's server has several models, or has changed its model: choose with --vlm-model"
-)
+OTHER_MODEL = "the VLM's server lacks the model, or has changed it: choose one with --vlm-model"
 TEXT_ONLY = "the VLM's server takes no images: serve a vision model (llama-server needs --mmproj)"
 
 
@@ -137,7 +135,10 @@ class RemoteVLM:
         if not self.name and len(listed) == 1:
             self.name = listed[0]
         if listed and not {self.name, f"{self.name}:latest"} & set(listed):  # Ollama adds :latest
-            raise Failure(Kind.SETUP, OTHER_MODEL, self.without_secrets(", ".join(listed)))
+            cause = (
+                OTHER_MODEL if self.name else "choose one of the server's models with --vlm-model"
+            )
+            raise Failure(Kind.SETUP, cause, self.without_secrets(", ".join(listed)))
         return f"{self.host}{self.path} {self.name}"
 
     def release(self) -> None:

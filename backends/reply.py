@@ -38,14 +38,16 @@ def read_completion(status: int, text: str) -> dict:
     error = reply.get("error") or choice.get("error") or ""
     reason = str(choice.get("finish_reason") or "").lower()
     complaint = text if status in (400, 403) else str(error)
-    if reason.startswith(FILTERED) or re.search(FILTER_ERROR, complaint):
+    if reason.startswith((FILTERED, "safety", "refusal")) or re.search(FILTER_ERROR, complaint):
         return {"finish_reason": FILTERED}
     if error:  # a gateway sends 200 before it knows the outcome, and the true status in the error
         code = error.get("code") if isinstance(error, dict) else None
         status = code if isinstance(code, int) and 400 <= code < 600 else 502
     if status != 200:
         raise http_failure(status)
-    if reason not in (*FINISHED, CUT_OFF) or not choice.get("message"):
+    message = choice.get("message") or {}
+    has_words = message.get("content") or message.get("refusal")
+    if reason not in (*FINISHED, CUT_OFF) or not message or not (reason or has_words):
         raise Failure(Kind.TRANSIENT, "the VLM's server did not finish its reply")
     return reply | choice | {"finish_reason": reason}
 

@@ -277,6 +277,7 @@ PASSING_FAULTS = [
     (finished("error", error=ERROR), "HTTP 502.*Provider disconnected"),
     (finished("abort"), "did not finish its reply.*abort"),
     ((200, {"choices": []}), "did not finish its reply"),
+    (finished(None, ""), "did not finish its reply"),
 ]
 LASTING_FAULTS = [
     ((400, {}), "HTTP 400"),
