@@ -150,16 +150,24 @@ def plan_trainings(
             if not task:  # the VLM alone needs no training
                 continue
             recipe = replace(settings.recipe, task=task, seed=settings.recipe.seed + draw)
-            shared = is_federated, settings._replace(recipe=recipe), network, code_hash
+            training = Training(
+                f"{'f' if is_federated else 'c'}-{task}",
+                sites,
+                is_federated=is_federated,
+                settings=settings._replace(recipe=recipe),
+                network=network,
+                code_hash=code_hash,
+            )
             if system == "alone":
                 for number, videos in enumerate(sites):
                     name = f"site-{number}-binary"
-                    trainings[SystemDraw(draw, name)] = Training(name, [videos], *shared)
+                    trainings[SystemDraw(draw, name)] = replace(
+                        training, name=name, videos=[videos]
+                    )
             else:
-                name = f"{'f' if is_federated else 'c'}-{task}"
-                trainings[SystemDraw(draw, system)] = Training(name, sites, *shared)
+                trainings[SystemDraw(draw, system)] = training
             if system == "f-hybrid-sensitive" and sites:
-                require_sensitive_rule(trainings[SystemDraw(draw, system)])
+                require_sensitive_rule(training)
     return trainings
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from ..config import GATE_CLASSES, SYSTEMS, Classes, Refusal
-from ..footage.listing import Source
+from ..footage.listing import VIDEOS, Source
 from ..footage.names import VideoIndex, VideoOnDisk
 from ..runtime import tables
 from ..runtime.storage import read_text
@@ -142,7 +142,8 @@ def index_of_videos(system: Predictions) -> VideoIndex:
     """Finds this system's videos by their names or paths, as the lines of a list do."""
     videos = []
     for name, path in zip(system.videos, system.columns.get("path", system.videos), strict=True):
-        folder, stem = Path(path).parent, Path(name).name
+        is_file_name = Path(name).suffix[1:].lower() in VIDEOS
+        folder, stem = Path(path).parent, Path(name).stem if is_file_name else Path(name).name
         alias = folder if folder.name == stem else folder / stem  # frames may have their own folder
         source = Source(Path(path))
         videos.append(VideoOnDisk(name, 0, None, source, aliases=[alias], path_in_class=alias))

@@ -102,6 +102,12 @@ Violence\\1.avi,Violence,Calm,0,.7,.3
 """
 
 
+def test_two_forms_of_a_name_match_whichever_file_comes_first(tmp_path):
+    with_paths = GATE.replace("\na,", "\nFight/a.mp4,")
+    results, _ = build(tmp_path, {(0, "first"): with_paths, (0, "second"): GATE})
+    assert results["differences"]["second - first"]["auc"]["value"] == 0
+
+
 def test_someone_elses_names_and_order_of_classes_are_read_as_meant(tmp_path):
     files = {(0, "f-multi"): OURS, (0, "theirs"): THEIRS}
     with pytest.raises(Refusal, match="end with different classes"):
