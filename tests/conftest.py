@@ -7,11 +7,11 @@ processes.tune()  # as fedgate.py does, before torch and gRPC are imported
 
 import pytest
 import torch
-from helpers import model_server, node_starter, serving, tiny
+from helpers import ROOT, model_server, node_starter, serving, tiny, write_file
 from lamps import lamp, write_lamp_gate
 
 from fedgate import partition
-from fedgate.experiment import assign_videos, synthetic
+from fedgate.experiment import assign_videos, report, synthetic
 from fedgate.footage import cache, dataset
 
 torch.set_num_threads(1)  # like the nodes below: sums depend on the number of threads
@@ -55,3 +55,24 @@ def service(hub):
     with model_server() as http, serving(hub, vlm=http.url) as node:
         node.http = http
         yield node
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Plots take most of a small report's time, so only the tests that look at them draw them."""
+    monkeypatch.setattr(report, "plot_links", lambda *_: [])
+
+
+@pytest.fixture
+def eager(tmp_path):
+    """A `root` for a node that asks for a new gate every second."""
+    program = f"""
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+import fedgate
+fedgate.processes.tune()
+from fedgate.screening import run
+run.GATE_CHECK_SECONDS = 1
+fedgate.main()
+"""
+    return write_file(tmp_path / "eager/fedgate.py", program).parent

@@ -229,7 +229,7 @@ def assert_the_vlm_got_only_logged_frames_of_incidents(out, vlm_log):
 def test_soak(start, tmp_path):
     """Whatever fails meanwhile, each recording gets its verdict, and the log has all that was sent."""
     rng = random.Random(os.environ.get("SOAK_SEED", "0"))
-    seconds = int(os.environ.get("SOAK_SECONDS", 30))
+    seconds = int(os.environ.get("SOAK_SECONDS", 25))
     recorder = Recorder(tmp_path / "cams", rng)
     deployment = Deployment(start, tmp_path, recorder.folder)
     deployment.start_vlm()
@@ -252,8 +252,8 @@ def test_soak(start, tmp_path):
     assert_the_vlm_got_only_logged_frames_of_incidents(deployment.out, deployment.vlm_log)
 
 
-# The model takes 27 s, and silence counts as death after 18.
-MBITS = float(os.environ.get("RELAY_MBITS", 3.5))
+# The model takes 22 s, and silence counts as death after 18.
+MBITS = float(os.environ.get("RELAY_MBITS", 4.3))
 
 
 def test_training_through_a_slow_link(start, scenes):

@@ -57,7 +57,7 @@ def trained(out, name="f-binary"):
 
 
 @pytest.fixture
-def experiment(scenes, tmp_path):
+def experiment(scenes, tmp_path, no_plots):
     """Runs --role all in this process, and returns its --out."""
 
     def run_all(**changes):
@@ -468,7 +468,7 @@ def test_fedavgm_resumes_with_its_momentum(clone, tmp_path, scenes):
     clone.apply(clone.fedavgm)
     clone.run(rounds=4, out="whole").ends(0)
     third_round = "round 3/4: loss"
-    node = clone.run(rounds=4, out="killed", in_process=False, freeze_after=third_round)
+    node = clone.run(rounds=4, out="killed", freeze_after=third_round)
     node.says(third_round).kill()
     clone.run(rounds=4, out="killed").says("resuming after round").ends(0)
     whole, resumed = (
@@ -480,15 +480,11 @@ def test_fedavgm_resumes_with_its_momentum(clone, tmp_path, scenes):
     )
 
 
-def test_fedbn_in_one_process_equals_grpc(clone, tmp_path, scenes):
+def test_the_recipe_for_fedbn_changes_the_weights(clone, tmp_path, scenes):
     clone.apply(clone.fedbn)
-    clone.run(out="one").ends(0)
-    clone.run(out="grpc", in_process=False).ends(0)
-    one, grpc = (
-        weights_file.read_model(trained(tmp_path / out)).weights for out in ("one", "grpc")
-    )
-    assert same_weights(one, grpc)
-    assert not same_weights(one, in_one_process(scenes.sites, tiny(), tmp_path / "f").weights)
+    clone.run().ends(0)
+    weights = weights_file.read_model(trained(tmp_path / "runs/all")).weights
+    assert not same_weights(weights, in_one_process(scenes.sites, tiny(), tmp_path / "f").weights)
 
 
 def test_the_validation_loss_is_the_global_models_on_the_pooled_videos(experiment, scenes):

@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 from helpers import table
@@ -21,13 +22,14 @@ b,NormalVideos,NormalVideos,0,.8,.1,.1,.8,.1,.1,y
 """
 
 
-def build(out, files):
+def build(out, files, plot_links=lambda *_: []):
     for (draw, system), content in files.items():
         (path := out / SystemDraw(draw, system).file("predictions")).parent.mkdir(
             parents=True, exist_ok=True
         )
         path.write_text(content)
-    report.build(out)
+    with mock.patch.object(report, "plot_links", plot_links):
+        report.build(out)
     return json.loads((out / "results.json").read_text(), parse_constant=pytest.fail), (
         out / "report.md"
     ).read_text()
@@ -222,7 +224,7 @@ def test_a_win_that_the_next_draw_reverses_is_no_win_whatever_the_names(tmp_path
         return HEADER + "".join(f"{n},Anomaly,{one}\n" for n, one in enumerate(said))
 
     def difference(files):
-        results, _ = build(tmp_path, files)
+        results, _ = build(tmp_path, files, report.plot_links)
         return results["differences"]["new - base"]["accuracy"]
 
     assert difference({(0, "base"): gate(40), (0, "new"): gate(20)})["ci"][0] > 0

@@ -504,12 +504,11 @@ def test_too_few_anomalies_stop_the_default_rule_but_not_the_papers(hub, tmp_pat
     assert "no threshold is set from 3 validation anomalies" in capsys.readouterr().out
 
 
-def test_a_threshold_that_can_no_longer_be_met_stops_the_keeping(hub, tmp_path, start):
+def test_a_threshold_that_can_no_longer_be_met_stops_the_keeping(hub, tmp_path, start, eager):
     address, cams = free_address(), tmp_path / "cams"
     with serving(hub, address) as service:
-        node = start(
-            "screen", cams, server=address, key=hub / "keys/site-0.pem", watch=True, settle=0
-        )
+        key = hub / "keys/site-0.pem"
+        node = start("screen", cams, root=eager, server=address, key=key, watch=True, settle=0)
         node.says("dark.mp4: kept")
         with pytest.raises(Refusal, match="1 kept"):
             screen.run([cams], options := service.options(out=tmp_path))
@@ -673,15 +672,14 @@ def test_a_watcher_screens_a_name_that_is_used_again(watch, tmp_path, capsys):
 
 
 def test_a_watcher_takes_new_keys_and_a_new_threshold_and_retries_a_bad_answer(
-    hub, tmp_path, start
+    hub, tmp_path, start, eager
 ):
     address, key = free_address(), tmp_path / "site-0.pem"
     with model_server() as http:
         with serving(hub, address, vlm=http.url, threshold=1.0):
             shutil.copy(hub / "keys/site-0.pem", key)
-            node = start(
-                "screen", tmp_path / "cams", server=address, rule="fixed", watch=True, settle=0
-            )
+            flags = {"server": address, "rule": "fixed", "watch": True, "settle": 0}
+            node = start("screen", tmp_path / "cams", root=eager, **flags)
             node.says("bright.mp4: kept")
         shutil.rmtree(hub / "keys")
         http.intervene = lambda request: len(http.requests) == 1 and (400, {})

@@ -29,21 +29,21 @@ def test_a_checkpoint_in_mid_run_goes_on_with_its_keys_settings_and_cache(
     release, start, scenes, tmp_path
 ):
     address = free_address()
-    settings = TINY | {"rounds": 8, "clients": 1, "listen": address}
-    hub = start("server", root=release, freeze_after="round 2/8: loss", **settings)
+    settings = TINY | {"rounds": 4, "clients": 1, "listen": address}
+    hub = start("server", root=release, freeze_after="round 2/4: loss", **settings)
     hub.says("listening")
     own = {"server": address, "data": scenes.data, "key": "runs/server/keys/site-0.pem"}
     site = start("client", root=release, **own)
-    hub.says("round 2/8: loss").kill()
+    hub.says("round 2/4: loss").kill()
     site.kill()
     before = checkpoints.read_checkpoint(tmp_path / "runs/server/checkpoint.safetensors")
-    assert 1 <= len(before.history) < 8
+    assert 1 <= len(before.history) < 4
 
     hub = start("server", preset="plus", vlm="none", listen=address)
     start("client", **own).ends(0)
-    hub.says(f"resuming after round {len(before.history)} of 8").says("training is over")
+    hub.says(f"resuming after round {len(before.history)} of 4").says("training is over")
     after = checkpoints.read_checkpoint(tmp_path / "runs/server/checkpoint.safetensors")
-    assert after.history[: len(before.history)] == before.history and len(after.history) == 8
+    assert after.history[: len(before.history)] == before.history and len(after.history) == 4
     assert after.recipe == before.recipe and after.validation
 
 

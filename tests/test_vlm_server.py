@@ -37,6 +37,8 @@ from fedgate.proto import wire
 from fedgate.screening import report as screening_report
 from fedgate.screening import run as screen
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 def backend(url, **settings):
     return Backend(*tiny(vlm=url, **settings)[1:], CPU)
