@@ -134,8 +134,6 @@ class Screener:
         if reader.coverage.is_machine_fault:
             # Only a part of the recording was read, so this must not pass for the verdict on all of it.
             line["verdict"] = storage.fingerprint(line["verdict"], len(verdict.windows))
-        if verdict.doubt and self.options.watch and self.log.state(line).error == verdict.doubt:
-            return  # a retry has found nothing new
         earlier = self.log.states.get(line["video"], State()).verdict
         if not events:
             line["status"] = "kept"
@@ -160,9 +158,8 @@ class Screener:
         line = self.log_key(recording) | {"status": "error", "error": error, "bytes_sent": 0}
         if self.log.state(line).error != error or not self.options.watch:  # which retries for ever
             self.log.add(line | {"unseen": unseen})
-            say(
-                f"{line['video']}: error ({'; '.join(filter(None, [error, describe_unseen(unseen)]))})"
-            )
+            remarks = filter(None, [error, describe_unseen(unseen)])
+            say(f"{line['video']}: error ({'; '.join(remarks)})")
 
     # Many recordings.
 
@@ -186,9 +183,9 @@ class Screener:
         """The end of the closing count, if any recording has too much unseen time to be normal."""
         states = (self.log.state(self.log_key(one)) for one in scanner.recordings.values())
         seconds = [total_seconds(state.unseen) for state in states if state.unseen]
-        return (
-            f"; {len(seconds)} not fully seen, with {sum(seconds):.1f} s unseen" if seconds else ""
-        )
+        if not seconds:
+            return ""
+        return f"; {len(seconds)} not fully seen, with {sum(seconds):.1f} s unseen"
 
     def watch(self, scanner: Scanner) -> None:
         next_cleanup = 0.0
