@@ -134,9 +134,8 @@ def build(out: Path) -> None:
     sections = [
         "# Screening report",
         f"**{totals}.** That counts every attempt to send, but not what is in rotated logs.",
-        "Videos: "
-        + ", ".join(f"{count:,} {status}" for status, count in statuses.items())
-        + f". Of these, {unseen:,} were not fully seen, and so are not called normal.",
+        "Videos: " + ", ".join(f"{count:,} {status}" for status, count in statuses.items()) + ".",
+        f"{unseen:,} of them were not fully seen, and so are not called normal." if unseen else "",
         "An event is footage whose score reached the gate's threshold, and many are false alarms."
         " Its class is the VLM's best guess, not a finding that anything happened."
         " A date is the recording's modification time in UTC, or the time of screening if the log"
