@@ -86,7 +86,7 @@ class LocalVLM:
 
     @cached_property
     def digest(self) -> str:
-        """Of the files' content, since a download changes their times and fine-tuning keeps their sizes."""
+        """A hash of the model's files. A download changes their times, and fine-tuning keeps their sizes."""
         digests = []
         for path in sorted(path for pattern in MODEL_FILES for path in self.folder.glob(pattern)):
             with open(path, "rb") as file:

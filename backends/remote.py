@@ -151,7 +151,7 @@ class RemoteVLM:
             # The caption gives the time, and also keeps a server from merging adjacent images.
             caption = {"type": "text", "text": f"Frame at {seconds:.1f} seconds:"}
             frames += [caption, {"type": "image_url", "image_url": {"url": uri}}]
-        self.identity()
+        self.identity()  # raises if the server has changed its model
         if self.dialect is None:  # the first question is the trial
             self.dialect = self.negotiate(frames, questions[0])
         return [self.answer(self.dialect, frames, question) for question in questions]

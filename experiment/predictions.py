@@ -77,7 +77,7 @@ def read(file: Path, normal: str | None = None, known: VideoIndex | None = None)
     }
     names = [spelling.get(name.lower(), name) for name in names]
     cells = {heading.lower(): column for heading, column in cells.items()}
-    if len(set(names)) < max(len(names), 2):
+    if len(names) < 2 or len(set(names)) < len(names):
         raise Refusal(f"{file} needs a column score_<Class> for each class, once")
     names = normal_last(names, normal, file)
 
@@ -118,7 +118,7 @@ def read(file: Path, normal: str | None = None, known: VideoIndex | None = None)
         is_gate = system.task == "binary" and not system.uses_vlm
     scores = by_class("score_")
     # The tolerances allow for rounding. Only a gate's ECE needs scores that sum to 1.
-    are_probabilities = (abs(scores - 0.5) <= 0.501).all(1)
+    are_probabilities = ((scores >= -0.001) & (scores <= 1.001)).all(1)
     if is_gate:
         are_probabilities &= abs(scores.sum(1) - 1) <= 0.03
     if not are_probabilities.all():
@@ -143,7 +143,8 @@ def index_of_videos(system: Predictions) -> VideoIndex:
     videos = []
     for name, path in zip(system.videos, system.columns.get("path", system.videos), strict=True):
         is_file_name = Path(name).suffix[1:].lower() in VIDEOS
-        folder, stem = Path(path).parent, Path(name).stem if is_file_name else Path(name).name
+        stem = Path(name).stem if is_file_name else Path(name).name
+        folder = Path(path).parent
         alias = folder if folder.name == stem else folder / stem  # frames may have their own folder
         source = Source(Path(path))
         videos.append(VideoOnDisk(name, 0, None, source, aliases=[alias], path_in_class=alias))

@@ -48,7 +48,7 @@ Pattern = tuple[str, str]  # what the names of a run have before and after the n
 class Source:
     path: Path  # the video file, or the images' folder and the common prefix of their names
     images: tuple[str, ...] = ()  # file names, in order
-    fps: float | None = None  # the user's word for its rate, which images and raw streams lack
+    fps: float | None = None  # from a flag, since images and raw streams state no rate
 
     @property
     def name(self) -> str:

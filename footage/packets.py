@@ -13,6 +13,7 @@ import av
 RAW_STREAMS = ("gif", "h264", "hevc", "m4v", "mpegvideo", "mjpeg", "jpeg_pipe")
 # Formats in which a frame's time only follows from the frames before it. A hole leaves no gap there.
 WITHOUT_CLOCK = ("avi", *RAW_STREAMS)
+# Formats that begin with footage, so zeros before their first packet are a hole.
 WITHOUT_HEADER = ("mpeg", "mpegts", *RAW_STREAMS)
 # Formats whose packets may lie far apart, with padding, empty chunks or buffered sound between them.
 PADDED = ("avi", "mpeg", "mpegts")
@@ -79,9 +80,8 @@ class Packets:
             return
 
     def __iter__(self) -> Iterator[tuple[float, Any]]:
-        expected: float = (
-            self.padding
-        )  # the position at which the next packet begins, at the latest
+        # The position at which the next packet should begin, at the latest.
+        expected: float = self.padding
         lost = 0  # frames, since this track's latest packet
         for packet in self.all_packets():
             # In an mp4, a corrupt packet marks a truncated file. Stop here, since decoding that packet

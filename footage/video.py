@@ -123,9 +123,8 @@ class Decoder:
             self.stream.thread_type = "SLICE" if count_slices(packet) > 1 else "AUTO"
         try:
             for frame in self.stream.decode(packet):
-                ticks = (
-                    frame.dts if self.packets.format == "avi" else frame.pts
-                )  # AVI stores no pts
+                # AVI stores no pts.
+                ticks = frame.dts if self.packets.format == "avi" else frame.pts
                 yield None if ticks is None else float(ticks * self.stream.time_base), frame
         except MemoryError:
             raise
